@@ -1,0 +1,6 @@
+//! Configuration, parsed once from any language's values into types that are valid.
+
+pub mod input;
+pub(crate) mod policy;
+pub(crate) mod settings;
+pub(crate) mod tier;

@@ -1,0 +1,105 @@
+//! Gathers waiting operations into the steps of one script call.
+
+use std::collections::VecDeque;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::config::policy::Policy;
+use crate::key::Id;
+use crate::local::Debt;
+use crate::op::{Action, Op, TierRef};
+
+/// A call takes at most this many operations. Larger batches save little more, hold Redis for
+/// longer, and leave it idle while the caller prepares the next.
+pub(super) const BATCH_SIZE: usize = 64;
+
+pub(super) struct Waiting<W> {
+    pub op: Op,
+    pub waiter: W,
+    /// Lets Redis apply a refund or reset only once, however often it is sent.
+    pub serial: u64,
+    /// How often Redis has handed it back undone.
+    pub attempts: u8,
+}
+
+/// One operation, or several equal checks, on one key.
+pub(super) struct Step<W> {
+    pub op: Op,
+    /// The key's position in the call, from zero.
+    pub key: u8,
+    /// Empty for the engine's own steps.
+    pub waiters: SmallVec<[W; 1]>,
+    pub serial: u64,
+    pub attempts: u8,
+}
+
+impl<W> Step<W> {
+    pub fn own(id: Id, key: u8, action: Action, cost: u64) -> Self {
+        let op = Op { id, tier: TierRef::Named(0), cost, action };
+        Self { op, key, waiters: SmallVec::new(), serial: 0, attempts: 0 }
+    }
+
+    pub fn restore(id: Id, key: u8, debt: Debt) -> Self {
+        let rules = debt.counters.iter().map(|counter| counter.rule.clone()).collect();
+        let mut step = Self::own(id, key, Action::Restore(debt.into()), 0);
+        step.op.tier = TierRef::Custom(Policy { label: "".into(), row: 0, rules, paid: 0 }.into());
+        step
+    }
+
+    pub fn count(&self) -> usize {
+        self.waiters.len().max(1)
+    }
+
+    /// The operations that went into this step, after one more attempt.
+    pub fn scatter(self) -> impl Iterator<Item = Waiting<W>> {
+        let Self { op, waiters, serial, attempts, .. } = self;
+        waiters.into_iter().map(move |waiter| Waiting {
+            op: op.clone(),
+            waiter,
+            serial,
+            attempts: attempts + 1,
+        })
+    }
+}
+
+/// Takes a batch from the front of `queue`. Operations on one key keep their order, and follow the
+/// write-back of any debt that `debt_of` finds for it.
+pub(super) fn gather<W>(
+    queue: &mut VecDeque<Waiting<W>>,
+    hasher: &ahash::RandomState,
+    mut debt_of: impl FnMut(&Id) -> Option<Debt>,
+) -> Vec<Step<W>> {
+    let size = queue.len().min(BATCH_SIZE);
+    let mut steps = Vec::<Step<W>>::with_capacity(size);
+    let mut latest = hashbrown::HashTable::<usize>::with_capacity(size);
+    for Waiting { op, waiter, serial, attempts } in queue.drain(..size) {
+        let hash = hasher.hash_one(&op.id);
+        let key = match latest.find_mut(hash, |&index| steps[index].op.id == op.id) {
+            Some(index) if op.repeats(&steps[*index].op) => {
+                steps[*index].waiters.push(waiter);
+                continue;
+            }
+            Some(index) => steps[std::mem::replace(index, steps.len())].key,
+            None => {
+                let key = latest.len() as u8;
+                steps.extend(debt_of(&op.id).map(|debt| Step::restore(op.id.clone(), key, debt)));
+                latest.insert_unique(hash, steps.len(), |&index| hasher.hash_one(&steps[index].op.id));
+                key
+            }
+        };
+        steps.push(Step { op, key, waiters: smallvec![waiter], serial, attempts });
+    }
+    steps
+}
+
+/// One batch for each key, for an endpoint that may keep keys on different servers.
+pub(super) fn split<W>(steps: Vec<Step<W>>) -> Vec<Vec<Step<W>>> {
+    let mut batches = Vec::<Vec<Step<W>>>::new();
+    for mut step in steps {
+        match batches.get_mut(usize::from(std::mem::take(&mut step.key))) {
+            Some(batch) => batch.push(step),
+            None => batches.push(vec![step]),
+        }
+    }
+    batches
+}

@@ -1,0 +1,180 @@
+//! The async limiter.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+
+use crate::builder::Hooks;
+use crate::decision::Outcome;
+use crate::engine::Submitted;
+use crate::net::driver::{Courier, Driver};
+use crate::op::{Op, Query};
+use crate::shared::Shared;
+use crate::{Ask, Builder, Decision, Error, Stats};
+
+/// A limiter whose counters live in Redis. Clones are cheap and share one connection, and checks
+/// from all tasks go to Redis in batches.
+///
+/// Methods fail with [`Error::Input`] for bad arguments and [`Error::Closed`] after
+/// [`close`](Self::close). When Redis fails they keep answering, unless
+/// [`fail_open`](Builder::fail_open) is off. Dropping a future is safe, though its operation may
+/// still take effect.
+///
+/// # Panics
+/// Operations that reach Redis panic outside a tokio runtime.
+#[derive(Clone)]
+pub struct Limiter(Arc<Owner>);
+
+/// Stops the driver's task when the last clone goes.
+struct Owner(Arc<Driver<Hooks>>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Courier for Hooks {
+    type Waiter = oneshot::Sender<Outcome>;
+
+    fn deliver(&self, shared: &Shared, answers: std::vec::Drain<'_, (Self::Waiter, Outcome)>) {
+        self.announce(shared);
+        for (waiter, outcome) in answers {
+            // The caller may have stopped waiting.
+            let _ = waiter.send(outcome);
+        }
+    }
+}
+
+impl Limiter {
+    /// Starts a configuration, to be finished with [`Builder::build`].
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    pub(crate) fn new(shared: Shared, hooks: Hooks) -> Self {
+        Self(Arc::new(Owner(Driver::new(shared, hooks))))
+    }
+
+    #[inline]
+    fn driver(&self) -> &Arc<Driver<Hooks>> {
+        &self.0.0
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.driver().shared
+    }
+
+    async fn run(&self, op: Op) -> Outcome {
+        let (driver, mut answer) = (self.driver(), None);
+        let waiter = || {
+            let (sender, receiver) = oneshot::channel();
+            answer = Some(receiver);
+            sender
+        };
+        if let Submitted::Done(outcome) = driver.submit(op, waiter) {
+            driver.courier.announce(&driver.shared);
+            return outcome;
+        }
+        driver.flush(|| Some(Handle::current()));
+        answer.ok_or(Error::Closed)?.await.unwrap_or(Err(Error::Closed))
+    }
+
+    pub(crate) async fn decide(&self, op: Op) -> Result<Decision, Error> {
+        self.run(op).await?.ok_or(Error::Closed)
+    }
+
+    /// Spends the cost if it fits.
+    pub async fn check<'a>(&self, ask: impl Into<Ask<'a>>) -> Result<Decision, Error> {
+        self.decide(ask.into().query(Query::Check, self.shared())?).await
+    }
+
+    /// Says what a check would find, and spends nothing.
+    pub async fn peek<'a>(&self, ask: impl Into<Ask<'a>>) -> Result<Decision, Error> {
+        self.decide(ask.into().query(Query::Peek, self.shared())?).await
+    }
+
+    /// Records the cost whether it fits or not. The decision says whether it did.
+    pub async fn charge<'a>(&self, ask: impl Into<Ask<'a>>) -> Result<Decision, Error> {
+        self.decide(ask.into().query(Query::Charge, self.shared())?).await
+    }
+
+    /// Resolves once the cost has been spent and the caller may go. Fails with [`Error::NeverFits`]
+    /// if that cannot happen. Drop the future to stop waiting; a slot that it holds in a leaky bucket
+    /// is then refunded.
+    pub async fn wait<'a>(&self, ask: impl Into<Ask<'a>>) -> Result<Decision, Error> {
+        let ask = ask.into();
+        loop {
+            let decision = self.check(ask).await?;
+            let pause = decision.verdict().pause()?;
+            if pause > 0 {
+                let mut held = Held { limiter: self, decision: Some(&decision) };
+                tokio::time::sleep(Duration::from_millis(pause)).await;
+                held.decision = None;
+            }
+            if decision.allowed() {
+                return Ok(decision);
+            }
+        }
+    }
+
+    /// Gives back what a check or charge spent: once, and only as far as it still counts.
+    pub async fn refund(&self, decision: &Decision) -> Result<(), Error> {
+        let Some(op) = self.shared().refund(decision)? else { return Ok(()) };
+        self.run(op).await.map(drop)
+    }
+
+    /// A refund that nobody waits for. If Redis fails, that is reported as usual.
+    pub(crate) fn refund_later(&self, decision: &Decision) {
+        if let Ok(Some(op)) = self.shared().refund(decision)
+            && let Submitted::Queued { .. } = self.driver().submit(op, || oneshot::channel().0)
+        {
+            self.driver().flush(|| Handle::try_current().ok());
+        }
+    }
+
+    /// Denies every check for `id` for at least `duration`.
+    pub async fn block(&self, id: &(impl AsRef<[u8]> + ?Sized), duration: Duration) -> Result<(), Error> {
+        self.run(Ask::new(id).block(duration, self.shared())?).await.map(drop)
+    }
+
+    /// Lifts any block and forgets usage: in the tier asked for, or else in all of them.
+    pub async fn reset<'a>(&self, ask: impl Into<Ask<'a>>) -> Result<(), Error> {
+        self.run(ask.into().reset(self.shared())?).await.map(drop)
+    }
+
+    /// What the limiter has done so far. [`prometheus`](crate::prometheus) turns it into text.
+    pub fn stats(&self) -> Stats {
+        self.driver().stats()
+    }
+
+    /// Finishes the operations and any write-back under way, then disconnects, for all clones.
+    pub async fn close(&self) {
+        self.driver().close();
+        self.driver().stopped().await;
+    }
+}
+
+/// Refunds a decision if the wait for it is abandoned.
+struct Held<'a> {
+    limiter: &'a Limiter,
+    decision: Option<&'a Decision>,
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        if let Some(decision) = self.decision {
+            self.limiter.refund_later(decision);
+        }
+    }
+}
+
+impl fmt::Debug for Limiter {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Limiter").field("name", &self.shared().settings.name).finish_non_exhaustive()
+    }
+}

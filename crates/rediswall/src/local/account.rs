@@ -1,0 +1,269 @@
+//! One identifier's counters, and how operations change them. `lua/account.lua` and
+//! `lua/batch.lua` take the same steps inside Redis.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::config::policy::{Policy, Rule};
+use crate::decision::Verdict;
+use crate::op::{Action, Mark, Marks, Op, Query, Refund};
+use crate::strategy::Meter;
+
+pub(super) struct Counter<M> {
+    pub meter: M,
+    /// The rule that last wrote to it.
+    pub rule: Arc<Rule>,
+    /// How many of its newest units Redis has not been told of.
+    pub pending: u64,
+    pub epoch: u32,
+    /// It was reset, and Redis has not been told.
+    pub owes_reset: bool,
+}
+
+pub(super) struct Account<M> {
+    pub counters: SmallVec<[Counter<M>; 1]>,
+    pub blocked_until: u64,
+    /// The last generation in which it matched Redis; see [`Freshness`](super::Freshness).
+    pub synced: u32,
+    /// Denials in a row.
+    pub denials: u16,
+    /// Redis has not been told of the block.
+    pub owes_block: bool,
+    /// Every counter was reset, and Redis has not been told.
+    pub owes_reset: bool,
+}
+
+/// The circumstances of one operation.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn<'a> {
+    pub op: &'a Op,
+    pub policy: &'a Policy,
+    pub now: u64,
+    /// The epoch for any counter that this operation starts.
+    pub epoch: u32,
+    /// Redis is missing this operation, and must be told later.
+    pub owed: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Ruling {
+    pub verdict: Verdict,
+    pub marks: Marks,
+}
+
+impl<M: Meter> Counter<M> {
+    pub fn new(meter: M, rule: &Arc<Rule>, epoch: u32) -> Self {
+        Self { meter, rule: rule.clone(), pending: 0, epoch, owes_reset: false }
+    }
+
+    #[inline]
+    fn is_live(&self, now: u64) -> bool {
+        self.meter.expires_at(self.rule.window) > now
+    }
+}
+
+impl<M: Meter> Account<M> {
+    pub fn new(synced: u32) -> Self {
+        Self {
+            counters: SmallVec::new(),
+            blocked_until: 0,
+            synced,
+            denials: 0,
+            owes_block: false,
+            owes_reset: false,
+        }
+    }
+
+    /// Whether forgetting it would change anything.
+    pub fn matters(&self, now: u64) -> bool {
+        self.blocked_until > now
+            || self.owes_reset
+            || self.counters.iter().any(|it| it.is_live(now) || it.owes_reset)
+    }
+
+    #[inline]
+    pub fn counter(&mut self, window: u64) -> Option<&mut Counter<M>> {
+        self.counters.iter_mut().find(|counter| counter.rule.window == window)
+    }
+
+    #[inline]
+    fn read<T>(&self, rule: &Rule, now: u64, reader: impl FnOnce(&M) -> T) -> T {
+        match self.counters.iter().find(|counter| counter.rule.window == rule.window) {
+            Some(counter) => reader(&counter.meter),
+            None => reader(&M::empty(now)),
+        }
+    }
+
+    /// The counter for `rule`, ready to be written to.
+    #[inline]
+    pub fn open(&mut self, rule: &Arc<Rule>, now: u64, epoch: u32) -> &mut Counter<M> {
+        let index = self.counters.iter().position(|counter| counter.rule.window == rule.window);
+        let index = index.unwrap_or_else(|| {
+            self.counters.retain(|counter| counter.is_live(now) || counter.owes_reset);
+            self.counters.push(Counter::new(M::empty(now), rule, epoch));
+            self.counters.len() - 1
+        });
+        let counter = &mut self.counters[index];
+        if !counter.is_live(now) {
+            (counter.meter, counter.epoch, counter.pending) = (M::empty(now), epoch, 0);
+        }
+        if counter.rule != *rule {
+            counter.rule = rule.clone();
+        }
+        counter
+    }
+
+    #[inline]
+    pub fn apply(&mut self, turn: Turn<'_>) -> Option<Ruling> {
+        match &turn.op.action {
+            Action::Ask(query) => return Some(self.ask(*query, turn)),
+            Action::Block => self.block(turn.op.cost, turn),
+            Action::Reset { all } => self.reset(*all, turn),
+            Action::Refund(refund) => self.refund(refund, turn),
+            Action::Restore(_) | Action::Delete => {}
+        }
+        None
+    }
+
+    #[inline]
+    pub fn count_denial(&mut self, turn: Turn<'_>, ruling: &Option<Ruling>) {
+        if let Some(ruling) = ruling.as_ref().filter(|_| turn.op.is_check()) {
+            self.denials = if ruling.verdict.allowed { 0 } else { self.denials.saturating_add(1) };
+        }
+    }
+
+    #[inline]
+    fn ask(&mut self, query: Query, turn: Turn<'_>) -> Ruling {
+        let Turn { op, policy, now, .. } = turn;
+        let possible = policy.can_fit(op.cost);
+        let blocked = self.blocked_until > now;
+        let (mut allowed, mut lockout) = (possible && !blocked, 0);
+        for (rule, cost) in policy.costs(op.cost) {
+            if self.read(rule, now, |meter| meter.room(rule, cost, now)) < cost as i64 {
+                (allowed, lockout) = (false, lockout.max(rule.block));
+            }
+        }
+        let delay = match policy.costs(op.cost).next() {
+            Some((rule, cost)) if allowed && cost > 0 => self.read(rule, now, |meter| meter.delay(rule, now)),
+            _ => 0,
+        };
+        let mut marks = Marks::new();
+        match query {
+            Query::Peek => {}
+            Query::Check if !allowed => {
+                if possible && !blocked && lockout > 0 {
+                    self.block(lockout, turn);
+                }
+            }
+            Query::Check | Query::Charge => self.spend(turn, &mut marks),
+        }
+        let verdict = match (allowed, query) {
+            (true, _) => Verdict { allowed, delay, ..self.closest(policy, now) },
+            // A charge is done with, so what matters is when the next request may come.
+            (false, Query::Charge) => self.denial(policy, 1, now),
+            (false, _) => self.denial(policy, op.cost, now),
+        };
+        Ruling { verdict, marks }
+    }
+
+    #[inline]
+    pub fn spend(&mut self, turn: Turn<'_>, marks: &mut Marks) {
+        let Turn { op, policy, now, epoch, owed } = turn;
+        if op.cost == 0 {
+            return;
+        }
+        for (rule, cost) in policy.costs(op.cost) {
+            if cost == 0 {
+                marks.push(Mark::default());
+                continue;
+            }
+            let counter = self.open(rule, now, epoch);
+            if owed {
+                counter.pending = counter.pending.min(counter.meter.held(rule, now)) + cost;
+            }
+            marks.push(Mark { epoch: counter.epoch, spot: counter.meter.spend(rule, cost, now) });
+        }
+    }
+
+    #[inline]
+    fn standing(&self, rule: &Rule, now: u64) -> Verdict {
+        self.read(rule, now, |meter| Verdict {
+            limit: rule.limit,
+            window: rule.window,
+            remaining: meter.room(rule, 1, now).max(0) as u64,
+            reset_at: meter.reset_at(rule, now),
+            at: now,
+            ..Verdict::default()
+        })
+    }
+
+    /// The rule with the least left. Rules are sorted by window, so a tie goes to the longest.
+    #[inline]
+    fn closest(&self, policy: &Policy, now: u64) -> Verdict {
+        let standings = policy.rules.iter().map(|rule| self.standing(rule, now));
+        standings
+            .reduce(|best, next| if next.remaining <= best.remaining { next } else { best })
+            .unwrap_or_default()
+    }
+
+    /// Describes the rule that holds `cost` back longest, so that a retry then passes them all.
+    fn denial(&self, policy: &Policy, cost: u64, now: u64) -> Verdict {
+        const NEVER: u64 = u64::MAX;
+        let fits_at = |(rule, cost): (&Arc<Rule>, u64)| {
+            self.read(rule, now, |meter| match rule.can_fit(cost) {
+                false => NEVER,
+                true if meter.room(rule, cost, now) >= cost as i64 => 0,
+                true => meter.fits_at(rule, cost, now),
+            })
+        };
+        let (fits_at, mut verdict) =
+            match policy.costs(cost).map(|it| (fits_at(it), it.0)).max_by_key(|it| it.0) {
+                Some((fits_at, rule)) if fits_at > 0 => (fits_at, self.standing(rule, now)),
+                _ => (now, self.closest(policy, now)),
+            };
+        if self.blocked_until > now {
+            verdict.remaining = 0;
+        } else if policy.rules.len() > 1 {
+            verdict.remaining = self.closest(policy, now).remaining;
+        }
+        let retry_at = if fits_at == NEVER { 0 } else { fits_at.max(self.blocked_until) };
+        Verdict { retry_at, reset_at: retry_at.max(now), ..verdict }
+    }
+
+    fn block(&mut self, duration: u64, turn: Turn<'_>) {
+        self.blocked_until = self.blocked_until.max(turn.now + duration);
+        self.owes_block |= turn.owed;
+    }
+
+    fn reset(&mut self, all: bool, Turn { policy, now, owed, .. }: Turn<'_>) {
+        (self.blocked_until, self.owes_block, self.denials) = (0, false, 0);
+        self.counters
+            .retain(|counter| !all && policy.rules.iter().all(|rule| rule.window != counter.rule.window));
+        if owed && all {
+            self.owes_reset = true;
+        } else if owed {
+            let emptied =
+                |rule| Counter { owes_reset: true, ..Counter::new(M::empty(now), rule, fastrand::u32(..)) };
+            self.counters.extend(policy.rules.iter().map(emptied));
+        }
+    }
+
+    fn refund(&mut self, refund: &Refund, Turn { op, policy, now, .. }: Turn<'_>) {
+        self.denials = 0;
+        for ((rule, cost), mark) in policy.costs(op.cost).zip(&refund.marks) {
+            let Some(counter) = self.counter(rule.window) else { continue };
+            // Usage from an outage may have been capped when it was written back, so once it has
+            // been, returning it could create quota.
+            let written_back = refund.local && counter.pending == 0;
+            if cost == 0 || written_back || counter.epoch != mark.epoch || !counter.is_live(now) {
+                continue;
+            }
+            let before = counter.meter.held(rule, now);
+            counter.meter.refund(rule, cost, mark.spot, now);
+            if refund.local {
+                counter.pending = counter.pending.saturating_sub(before - counter.meter.held(rule, now));
+            }
+        }
+    }
+}

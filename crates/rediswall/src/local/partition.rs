@@ -1,0 +1,84 @@
+//! One lock's worth of accounts, and which of them go when space runs out.
+
+use indexmap::IndexMap;
+
+use super::account::Account;
+use crate::key::Id;
+use crate::strategy::Meter;
+
+pub(super) struct Partition<M> {
+    pub accounts: IndexMap<Id, Account<M>, ahash::RandomState>,
+    /// Denied and allowed checks for each tier, counted here because the lock is already held.
+    pub tally: Vec<[u64; 2]>,
+    /// The epoch for the next counter.
+    pub epoch: u32,
+    /// The size at which expired accounts are next cleared out.
+    purge_at: usize,
+}
+
+impl<M: Meter> Partition<M> {
+    pub fn new(hasher: ahash::RandomState) -> Self {
+        Self {
+            accounts: IndexMap::with_hasher(hasher),
+            tally: Vec::new(),
+            epoch: fastrand::u32(..),
+            purge_at: 0,
+        }
+    }
+
+    #[inline]
+    pub fn count(&mut self, row: usize, allowed: bool) {
+        if row >= self.tally.len() {
+            self.tally.resize(row + 1, [0; 2]);
+        }
+        self.tally[row][usize::from(allowed)] += 1;
+    }
+
+    /// Prepares for one more account, which must replace others if the store is `full`.
+    /// Returns how many evicted accounts still had usage.
+    ///
+    /// Each scan frees or reserves a fixed share of the partition, so its cost per account is constant.
+    pub fn make_room(&mut self, full: bool, now: u64) -> usize {
+        let before = self.accounts.len();
+        if !full && before < self.purge_at {
+            return 0;
+        }
+        self.accounts.retain(|_, account| account.matters(now));
+        let len = self.accounts.len();
+        let wanted = if full { before.div_ceil(32).saturating_sub(before - len) } else { 0 };
+        let evicted = if wanted > 0 { self.evict(wanted, now) } else { 0 };
+        // Growing by an eighth, where a vector would double, keeps a full store's memory tight.
+        self.purge_at = len + len / 8 + 4;
+        if !full {
+            self.accounts.shrink_to(self.purge_at * 2);
+            self.accounts.reserve_exact(self.purge_at - len);
+        }
+        evicted
+    }
+
+    fn evict(&mut self, count: usize, now: u64) -> usize {
+        let mut ranked: Vec<_> =
+            self.accounts.values().map(|it| worth(it, now)).zip(0..self.accounts.len()).collect();
+        ranked.select_nth_unstable(count - 1);
+        ranked.truncate(count);
+        // From the back, so that each removal leaves the other indices as they were.
+        ranked.sort_unstable_by_key(|&(_, index)| std::cmp::Reverse(index));
+        for &(_, index) in &ranked {
+            self.accounts.swap_remove_index(index);
+        }
+        ranked.iter().filter(|((exhausted, _, held, _), _)| *exhausted || *held > 0).count()
+    }
+}
+
+/// The lowest goes first: the least used, and exhausted clients last.
+fn worth<M: Meter>(account: &Account<M>, now: u64) -> (bool, bool, u64, u64) {
+    let (mut exhausted, mut held, mut expires) = (account.blocked_until > now || account.owes_reset, 0, 0);
+    for counter in &account.counters {
+        exhausted |= counter.owes_reset || counter.meter.room(&counter.rule, 1, now) < 1;
+        held = held.max(counter.meter.held(&counter.rule, now));
+        expires = expires.max(counter.meter.expires_at(counter.rule.window));
+    }
+    // Where one request exhausts a client, a spray ties with everyone. Then the newest goes first.
+    let age = if exhausted { u64::MAX - expires } else { expires };
+    (exhausted, exhausted && (account.denials > 0 || account.blocked_until > now), held, age)
+}

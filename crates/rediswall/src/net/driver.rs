@@ -1,0 +1,157 @@
+//! Runs an engine on tokio, for any number of submitting tasks or threads.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep_until};
+
+use super::link::Link;
+use crate::config::settings::Backend;
+use crate::decision::Outcome;
+use crate::engine::{Engine, Now, Submitted, unix_ms};
+use crate::op::Op;
+use crate::shared::Shared;
+use crate::{Error, Stats};
+
+/// Passes answers and events on to whoever is waiting.
+pub trait Courier: Send + Sync + 'static {
+    type Waiter: Send + 'static;
+
+    /// Called with no lock held, once for each round that produced answers or events.
+    fn deliver(&self, shared: &Shared, answers: std::vec::Drain<'_, (Self::Waiter, Outcome)>);
+}
+
+pub struct Driver<C: Courier> {
+    pub shared: Arc<Shared>,
+    pub courier: C,
+    engine: Mutex<Engine<C::Waiter>>,
+    closed: AtomicBool,
+    wake: Notify,
+    /// Whether the task is running. It goes down with its runtime, and the next flush starts another.
+    running: AtomicBool,
+    stopped: watch::Sender<()>,
+}
+
+/// Marks the task as stopped, however that comes about.
+struct Running<C: Courier>(Arc<Driver<C>>);
+
+impl<C: Courier> Drop for Running<C> {
+    fn drop(&mut self) {
+        self.0.running.store(false, Ordering::Release);
+        self.0.stopped.send_replace(());
+    }
+}
+
+impl<C: Courier> Driver<C> {
+    pub fn new(shared: Shared, courier: C) -> Arc<Self> {
+        let shared = Arc::new(shared);
+        Arc::new(Self {
+            engine: Mutex::new(Engine::new(shared.clone())),
+            shared,
+            courier,
+            closed: AtomicBool::new(false),
+            wake: Notify::new(),
+            running: AtomicBool::new(false),
+            stopped: watch::Sender::new(()),
+        })
+    }
+
+    /// What is queued waits for [`flush`](Self::flush).
+    #[inline]
+    pub fn submit(&self, op: Op, waiter: impl FnOnce() -> C::Waiter) -> Submitted {
+        if !self.shared.is_memory() {
+            return self.engine.lock().submit(op, waiter, Now::real);
+        }
+        // The store has locks of its own, so threads need not meet at the engine's.
+        let is_closed = self.closed.load(Ordering::Relaxed);
+        Submitted::Done(if is_closed { Err(Error::Closed) } else { Ok(self.shared.decide(op, unix_ms())) })
+    }
+
+    /// Wakes the task, which is started on `runtime` if it is not running.
+    #[inline]
+    pub fn flush(self: &Arc<Self>, runtime: impl FnOnce() -> Option<Handle>) {
+        if !self.is_running()
+            && let Some(runtime) = runtime()
+            && !self.running.swap(true, Ordering::AcqRel)
+        {
+            runtime.spawn(run(Running(self.clone())));
+        }
+        self.wake.notify_one();
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.load(Ordering::Acquire)
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.engine.lock().stats()
+    }
+
+    /// Refuses new operations, and lets the task end once the rest are done.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Relaxed);
+        self.engine.lock().close();
+        self.wake.notify_one();
+    }
+
+    /// Resolves when the task is not running.
+    pub async fn stopped(&self) {
+        let _ = self.stopped.subscribe().wait_for(|()| !self.is_running()).await;
+    }
+}
+
+async fn run<C: Courier>(running: Running<C>) {
+    let driver = &running.0;
+    let Backend::Url(target) = driver.shared.backend() else { return };
+    let link = Link::new(target, &driver.shared);
+    let mut flights = FuturesUnordered::new();
+    let (mut replies, mut answers) = (Vec::<(u64, Result<Vec<u8>, _>)>::new(), Vec::new());
+    let mut timer = std::pin::pin!(sleep_until(Instant::now()));
+    let (mut is_armed, mut has_rung) = (false, true);
+    // An earlier task may have gone down with calls in flight.
+    driver.engine.lock().abandon_calls(Now::real());
+    loop {
+        let is_finished = {
+            let (mut engine, now) = (driver.engine.lock(), Now::real());
+            for (id, result) in replies.drain(..) {
+                engine.reply(id, result.as_deref().map_err(Clone::clone), now);
+            }
+            if std::mem::take(&mut has_rung) {
+                engine.tick(now)
+            } else {
+                engine.flush(now)
+            }
+            flights.extend(engine.calls.drain(..).map(|call| link.clone().send(call)));
+            std::mem::swap(&mut answers, &mut engine.answers);
+            if let Some(alarm) = engine.alarm(now) {
+                timer.as_mut().reset(Instant::now() + alarm.after);
+                is_armed = true;
+            }
+            engine.is_finished()
+        };
+        if !answers.is_empty() || driver.shared.has_events() {
+            driver.courier.deliver(&driver.shared, answers.drain(..));
+        }
+        if is_finished {
+            return;
+        }
+        tokio::select! {
+            biased;
+            () = &mut timer, if is_armed => {
+                (is_armed, has_rung) = (false, true);
+                // After a stall, the connection's task must get to read before anything is called late.
+                tokio::task::yield_now().await;
+            }
+            Some(reply) = flights.next() => replies.push(reply),
+            () = driver.wake.notified() => {}
+        }
+        while let Some(Some(reply)) = flights.next().now_or_never() {
+            replies.push(reply);
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! The part of a limiter that needs no lock of its own: it validates operations and decides locally.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use compact_str::ToCompactString;
+
+use crate::Error;
+use crate::config::input::{Casing, Input, Shape, must_be, whole_number};
+use crate::config::policy::{MAX_SPAN_MS, MAX_UNITS, Policy};
+use crate::config::settings::{Backend, Client, Settings};
+use crate::decision::{Decision, Receipt, Source};
+use crate::event::{Event, Outbox, Problem};
+use crate::key::Id;
+use crate::local::{Ledger, Ruling, Turn};
+use crate::op::{Action, Op, Query, Refund, TierRef};
+
+/// Random bits that differ even between the children of one forked parent.
+pub(crate) fn entropy() -> u64 {
+    getrandom::u64().unwrap_or_else(|_| fastrand::u64(..))
+}
+
+pub struct Shared {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) ledger: Box<dyn Ledger>,
+    pub(crate) outbox: Outbox,
+    /// Tells this limiter's decisions from another's.
+    pub(crate) issuer: u32,
+    evictions_seen: AtomicU64,
+}
+
+impl Shared {
+    /// Reads a limiter's options.
+    pub fn parse(options: &impl Input, client: Client) -> Result<Self, Error> {
+        Settings::parse(options, client, &[]).map(Self::new).map_err(Error::Config)
+    }
+
+    pub(crate) fn new(settings: impl Into<Arc<Settings>>) -> Self {
+        static ISSUED: AtomicU32 = AtomicU32::new(0);
+        let settings = settings.into();
+        Self {
+            ledger: (settings.kind.ledger)(settings.max_local_keys),
+            settings,
+            outbox: Outbox::default(),
+            issuer: ISSUED.fetch_add(1, Relaxed),
+            evictions_seen: AtomicU64::new(0),
+        }
+    }
+
+    /// The same configuration with nothing counted, for the child of a fork.
+    pub fn afresh(&self) -> Self {
+        Self { issuer: self.issuer, ..Self::new(self.settings.clone()) }
+    }
+
+    pub fn backend(&self) -> &Backend {
+        &self.settings.backend
+    }
+
+    #[inline]
+    pub fn is_memory(&self) -> bool {
+        matches!(self.settings.backend, Backend::Memory)
+    }
+
+    pub fn tier_names(&self) -> impl Iterator<Item = &str> {
+        self.settings.tiers.values().map(|policy| policy.label.as_str())
+    }
+
+    pub(crate) fn casing(&self) -> Casing {
+        self.settings.casing
+    }
+
+    #[inline]
+    pub(crate) fn policy<'a>(&'a self, tier: &'a TierRef) -> &'a Policy {
+        match tier {
+            TierRef::Named(index) => &self.settings.tiers[*index],
+            TierRef::Custom(policy) => policy,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn text_id(text: &[u8]) -> Result<Id, Error> {
+        if text.is_empty() {
+            return Err(Self::bad_id(&Shape::Text(text.into())));
+        }
+        Ok(Id::new(text))
+    }
+
+    #[cold]
+    fn bad_id(got: &Shape) -> Error {
+        Error::Input(must_be("the identifier", "non-empty text or a finite number", got))
+    }
+
+    #[inline]
+    pub fn id(shape: &Shape) -> Result<Id, Error> {
+        match shape {
+            Shape::Text(text) => Self::text_id(text),
+            Shape::Integer(digits) => Self::text_id(digits.as_bytes()),
+            // Adding zero turns -0 into 0.
+            Shape::Number(number) if number.is_finite() => {
+                Self::text_id(format_args!("{}", number + 0.0).to_compact_string().as_bytes())
+            }
+            other => Err(Self::bad_id(other)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn named_tier(&self, name: &[u8]) -> Result<TierRef, Error> {
+        let index = self.settings.tiers.get_index_of(name).map(TierRef::Named);
+        index.ok_or_else(|| Error::Input(self.settings.unknown_tier(&Shape::Text(name.into()))))
+    }
+
+    /// `None` if the caller named no tier.
+    #[inline]
+    pub(crate) fn tier(&self, tier: Option<&impl Input>) -> Result<Option<TierRef>, Error> {
+        let Some(tier) = tier else { return Ok(None) };
+        match tier.shape() {
+            Shape::Missing => Ok(None),
+            Shape::Text(name) if name.is_empty() => Ok(None),
+            Shape::Text(name) => self.named_tier(&name).map(Some),
+            Shape::Object => {
+                Ok(Some(TierRef::Custom(self.settings.custom_tier(tier).map_err(Error::Input)?.into())))
+            }
+            other => Err(Error::Input(self.settings.unknown_tier(&other))),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn cost(shape: &Shape) -> Result<u64, Error> {
+        let range = 0..=MAX_UNITS;
+        match shape {
+            Shape::Missing => Ok(1),
+            _ => {
+                shape.whole(&range).ok_or_else(|| Error::Input(must_be("cost", &whole_number(&range), shape)))
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn op(&self, action: Action, id: Id, tier: Option<TierRef>, cost: u64) -> Op {
+        Op { id, tier: tier.unwrap_or(TierRef::Named(self.settings.default_tier)), cost, action }
+    }
+
+    #[inline]
+    pub fn query<I: Input>(
+        &self,
+        query: Query,
+        id: Id,
+        tier: Option<&I>,
+        cost: Option<&I>,
+    ) -> Result<Op, Error> {
+        let cost = cost.map_or(Ok(1), |cost| Self::cost(&cost.shape()))?;
+        Ok(self.op(Action::Ask(query), id, self.tier(tier)?, cost))
+    }
+
+    pub fn block(&self, id: Id, duration_ms: &impl Input) -> Result<Op, Error> {
+        let (shape, range) = (duration_ms.shape(), 1..=MAX_SPAN_MS);
+        let invalid =
+            || Error::Input(must_be(&self.casing().spell("duration_ms"), &whole_number(&range), &shape));
+        Ok(self.op(Action::Block, id, None, shape.whole(&range).ok_or_else(invalid)?))
+    }
+
+    pub fn reset(&self, id: Id, tier: Option<&impl Input>) -> Result<Op, Error> {
+        Ok(self.reset_tier(id, self.tier(tier)?))
+    }
+
+    pub(crate) fn reset_tier(&self, id: Id, tier: Option<TierRef>) -> Op {
+        self.op(Action::Reset { all: tier.is_none() }, id, tier, 0)
+    }
+
+    /// The error for a refund of something that is not one of this limiter's decisions.
+    pub fn not_a_receipt() -> Error {
+        Error::Input("a refund needs the very result that this limiter's check or charge gave".into())
+    }
+
+    /// `None` if the decision spent nothing, or has been refunded.
+    pub fn refund(&self, decision: &Decision) -> Result<Option<Op>, Error> {
+        let Receipt { issuer, id, tier, cost, marks, refunded } = &decision.receipt;
+        if *issuer != self.issuer {
+            return Err(Self::not_a_receipt());
+        }
+        if marks.is_empty() || refunded.swap(true, Relaxed) {
+            return Ok(None);
+        }
+        let refund = Refund { marks: marks.clone(), local: decision.source == Source::Fallback };
+        Ok(Some(self.op(Action::Refund(refund.into()), id.clone(), Some(tier.clone()), *cost)))
+    }
+
+    #[inline]
+    pub(crate) fn decision(&self, op: Op, Ruling { verdict, marks }: Ruling, source: Source) -> Decision {
+        let label = self.policy(&op.tier).label.clone();
+        let Op { id, tier, cost, .. } = op;
+        let receipt =
+            Receipt { issuer: self.issuer, id, tier, cost, marks, refunded: AtomicBool::new(false) };
+        Decision { verdict, source, label, receipt }
+    }
+
+    /// Carries out an operation in this process, at unix time `now`.
+    #[inline]
+    pub fn decide(&self, op: Op, now: u64) -> Option<Decision> {
+        let owed = !self.is_memory();
+        let ruling = self.ledger.apply(Turn { op: &op, policy: self.policy(&op.tier), now, epoch: 0, owed });
+        self.notice_evictions(now);
+        Some(self.decision(op, ruling?, if owed { Source::Fallback } else { Source::Memory }))
+    }
+
+    #[inline]
+    pub(crate) fn notice_evictions(&self, now: u64) {
+        let evictions = self.ledger.evictions();
+        if evictions != self.evictions_seen.load(Relaxed) {
+            self.evictions_seen.store(evictions, Relaxed);
+            let (option, max) = (self.casing().spell("max_local_keys"), self.settings.max_local_keys);
+            let message = format!(
+                "more than {max} identifiers are active, so this process is forgetting the least used; raise {option}"
+            );
+            self.outbox.report(Problem::new("LOCAL_EVICTION", message), now);
+        }
+    }
+
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        self.outbox.is_waiting()
+    }
+
+    pub fn take_events(&self) -> Vec<Event> {
+        self.outbox.take()
+    }
+}

@@ -1,0 +1,61 @@
+//! The fixed window.
+
+use super::{MAX_USED, Meter, Shaping, Spot, read};
+use crate::config::policy::Rule;
+
+/// A count for the window that began at `start`.
+#[derive(Clone, Copy)]
+pub(crate) struct Count {
+    start: u64,
+    used: u64,
+}
+
+impl Count {
+    fn at(self, window: u64, now: u64) -> Self {
+        if now >= self.start + window { Self { start: now - now % window, used: 0 } } else { self }
+    }
+}
+
+impl Meter for Count {
+    const SHAPING: Shaping = Shaping::Window;
+
+    fn empty(_now: u64) -> Self {
+        Self { start: 0, used: 0 }
+    }
+
+    fn decode(reply: &mut &[u8], _window: u64) -> Option<Self> {
+        read(reply, [6, 6]).map(|[start, used]| Self { start, used })
+    }
+
+    fn expires_at(&self, window: u64) -> u64 {
+        self.start + window
+    }
+
+    fn room(&self, rule: &Rule, _cost: u64, now: u64) -> i64 {
+        rule.limit as i64 - self.held(rule, now) as i64
+    }
+
+    fn held(&self, rule: &Rule, now: u64) -> u64 {
+        self.at(rule.window, now).used
+    }
+
+    fn fits_at(&self, rule: &Rule, _cost: u64, now: u64) -> u64 {
+        self.reset_at(rule, now)
+    }
+
+    fn reset_at(&self, rule: &Rule, now: u64) -> u64 {
+        self.at(rule.window, now).expires_at(rule.window)
+    }
+
+    fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot {
+        *self = self.at(rule.window, now);
+        self.used = (self.used + units).min(MAX_USED);
+        (self.start, 0)
+    }
+
+    fn refund(&mut self, _rule: &Rule, units: u64, (start, _): Spot, _now: u64) {
+        if start == self.start {
+            self.used = self.used.saturating_sub(units);
+        }
+    }
+}

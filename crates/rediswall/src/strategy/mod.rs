@@ -1,0 +1,158 @@
+//! The strategies. Each has a twin in `lua/` that takes the same steps inside Redis; only the Rust
+//! one derives answers. Times are unix milliseconds.
+
+mod fixed_window;
+mod leaky_bucket;
+mod sliding_window;
+mod sliding_window_counter;
+mod token_bucket;
+
+use std::fmt;
+
+use bytes::Buf;
+
+use crate::config::policy::Rule;
+use crate::local::{Ledger, Store};
+
+/// 100 years: nothing is scheduled further ahead.
+const HORIZON: u64 = 3_155_760_000_000;
+/// Where usage saturates, so that it fits six stored bytes.
+const MAX_USED: u64 = 1 << 47;
+
+/// One counter's state. Reading never changes it: each method sees it as it stands at `now`.
+pub(crate) trait Meter: Sized + Send + 'static {
+    const SHAPING: Shaping;
+
+    fn empty(now: u64) -> Self;
+
+    /// Reads the state that the script replied with.
+    fn decode(reply: &mut &[u8], window: u64) -> Option<Self>;
+
+    /// When this state stops mattering, whoever reads it.
+    fn expires_at(&self, window: u64) -> u64;
+
+    /// How many units checks of this `cost` may take. Negative once charges have passed the limit.
+    fn room(&self, rule: &Rule, cost: u64, now: u64) -> i64;
+
+    /// How many units still count.
+    fn held(&self, rule: &Rule, now: u64) -> u64;
+
+    /// When a `cost` that does not fit now, but can, first will.
+    fn fits_at(&self, rule: &Rule, cost: u64, now: u64) -> u64;
+
+    /// What an allowed check reports as its reset time.
+    fn reset_at(&self, rule: &Rule, now: u64) -> u64;
+
+    /// How long an admitted request must wait.
+    fn delay(&self, _rule: &Rule, _now: u64) -> u64 {
+        0
+    }
+
+    /// Records usage, and returns what a refund needs to find it.
+    fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot;
+
+    fn refund(&mut self, rule: &Rule, units: u64, spot: Spot, now: u64);
+
+    /// The usage that still counts, oldest first, as a few (expiry, units) pairs for writing back.
+    fn usage(&self, rule: &Rule, now: u64) -> Vec<(u64, u64)> {
+        vec![(self.expires_at(rule.window), self.held(rule, now))]
+    }
+
+    /// Brings this copy up to date with what Redis holds.
+    fn absorb(&mut self, seen: Self) {
+        *self = seen;
+    }
+}
+
+/// Where in a counter some usage was recorded. Its meaning is the strategy's.
+pub(crate) type Spot = (u64, u64);
+
+/// Which tier fields a strategy takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shaping {
+    Window,
+    /// Takes `burst`.
+    Bucket,
+    /// Takes `burst` and `max_delay_ms`, and only one limit.
+    Queue,
+}
+
+/// A strategy, as the rest of the crate sees it.
+pub(crate) struct Kind {
+    pub name: &'static str,
+    /// Stands for the strategy in key names.
+    pub letter: char,
+    pub shaping: Shaping,
+    pub script: &'static str,
+    pub ledger: fn(max_keys: usize) -> Box<dyn Ledger>,
+}
+
+macro_rules! lua {
+    ($($file:literal),*) => { concat!($(include_str!(concat!("../../lua/", $file, ".lua"))),*) };
+}
+
+macro_rules! strategies {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal, $letter:literal, $meter:ty;)*) => {
+        /// How usage is counted.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Strategy { $($(#[$doc])* $variant),* }
+
+        impl Strategy {
+            /// Every strategy.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub(crate) fn kind(self) -> &'static Kind {
+                match self {
+                    $(Self::$variant => &Kind {
+                        name: $name,
+                        letter: $letter,
+                        shaping: <$meter>::SHAPING,
+                        script: lua!("prelude", $name, "account", "batch"),
+                        ledger: |max_keys| Box::new(Store::<$meter>::new(max_keys)),
+                    }),*
+                }
+            }
+        }
+    };
+}
+
+strategies! {
+    /// An exact log: at most the limit in any span of one window.
+    SlidingWindow = "sliding-window", 's', sliding_window::Log;
+    /// A count that starts again at each multiple of the window since the epoch.
+    FixedWindow = "fixed-window", 'f', fixed_window::Count;
+    /// A bucket that starts full and refills evenly.
+    TokenBucket = "token-bucket", 't', token_bucket::Bucket;
+    /// A queue that spaces requests evenly, and tells each how long to wait.
+    LeakyBucket = "leaky-bucket", 'l', leaky_bucket::Queue;
+    /// An estimate of the sliding window from two counts, in constant memory.
+    SlidingWindowCounter = "sliding-window-counter", 'c', sliding_window_counter::Pair;
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.kind().name)
+    }
+}
+
+/// Reads unsigned integers of the given widths in bytes.
+pub(crate) fn read<const N: usize>(reply: &mut &[u8], widths: [usize; N]) -> Option<[u64; N]> {
+    (reply.len() >= widths.iter().sum()).then(|| widths.map(|width| reply.get_uint_le(width)))
+}
+
+/// `a / b` rounded up, for quotients that may pass any real time or count.
+#[inline]
+fn div_ceil(a: u128, b: u64) -> u64 {
+    // A 128-bit division is a library call, and ordinary limits never need it.
+    match u64::try_from(a) {
+        Ok(a) => a.div_ceil(b),
+        Err(_) => a.div_ceil(b.into()).try_into().unwrap_or(u64::MAX),
+    }
+    .min(1 << 62)
+}
+
+#[inline]
+fn product(a: u64, b: u64) -> u128 {
+    u128::from(a) * u128::from(b)
+}

@@ -1,0 +1,160 @@
+//! The sliding window, as an exact log.
+
+use std::collections::VecDeque;
+
+use bytes::Buf;
+
+use super::{MAX_USED, Meter, Shaping, Spot};
+use crate::config::policy::Rule;
+
+/// A write-back describes a log in at most this many pieces.
+const PIECES: usize = 64;
+
+/// One entry for each millisecond that admitted anything. Entries hold running totals, so every
+/// question is a search and none depends on a check's cost.
+pub(crate) struct Log {
+    entries: VecDeque<Entry>,
+    /// The running total before the first entry.
+    gone: u64,
+    /// The time of the last write.
+    newest: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    time: u64,
+    total: u64,
+}
+
+impl Log {
+    fn top(&self) -> u64 {
+        self.entries.back().map_or(self.gone, |entry| entry.total)
+    }
+
+    fn total_before(&self, index: usize) -> u64 {
+        index.checked_sub(1).map_or(self.gone, |index| self.entries[index].total)
+    }
+
+    /// How many leading entries satisfy `passed`. That is nearly always none, which is worth
+    /// finding out without touching the middle of a long log.
+    fn leading(&self, passed: impl Fn(&Entry) -> bool) -> usize {
+        if self.entries.front().is_some_and(&passed) { self.entries.partition_point(passed) } else { 0 }
+    }
+
+    fn expired(&self, window: u64, now: u64) -> usize {
+        self.leading(|entry| entry.time + window <= now.max(self.newest))
+    }
+
+    /// When the oldest `units` that still count will have left.
+    fn leaves_at(&self, units: u64, window: u64, now: u64) -> u64 {
+        let target = self.total_before(self.expired(window, now)) + units;
+        self.entries.get(self.leading(|entry| entry.total < target)).map_or(now, |entry| entry.time + window)
+    }
+
+    fn advance(&mut self, window: u64, now: u64) {
+        let expired = self.expired(window, now);
+        if expired > 0 {
+            self.gone = self.total_before(expired);
+            self.entries.drain(..expired);
+        }
+        self.newest = self.newest.max(now);
+    }
+
+    /// Raises the running total, as of `time`.
+    fn reach(&mut self, total: u64, time: u64) {
+        if total <= self.top() {
+            return;
+        }
+        match self.entries.back_mut() {
+            Some(last) if last.time >= time => last.total = total,
+            _ => self.entries.push_back(Entry { time, total }),
+        }
+    }
+}
+
+impl Meter for Log {
+    const SHAPING: Shaping = Shaping::Window;
+
+    fn empty(now: u64) -> Self {
+        Self { entries: VecDeque::new(), gone: 0, newest: now }
+    }
+
+    /// The script sends a summary, which becomes a log of three entries that gives the same answers.
+    fn decode(reply: &mut &[u8], _window: u64) -> Option<Self> {
+        let mut numbers = [0; 6];
+        for number in &mut numbers {
+            *number = reply.try_get_f64_le().ok()? as u64 % (1 << 48);
+        }
+        let [gone, used, oldest, short, frees, newest] = numbers;
+        let mut log = Self { entries: VecDeque::new(), gone, newest };
+        for (units, time) in [(1, oldest), (short, frees), (used, newest)] {
+            log.reach(gone + units.min(used), time);
+        }
+        Some(log)
+    }
+
+    fn expires_at(&self, window: u64) -> u64 {
+        self.newest + window
+    }
+
+    fn room(&self, rule: &Rule, _cost: u64, now: u64) -> i64 {
+        rule.limit as i64 - self.held(rule, now) as i64
+    }
+
+    fn held(&self, rule: &Rule, now: u64) -> u64 {
+        self.top() - self.total_before(self.expired(rule.window, now))
+    }
+
+    fn fits_at(&self, rule: &Rule, cost: u64, now: u64) -> u64 {
+        self.leaves_at(self.held(rule, now) + cost - rule.limit, rule.window, now)
+    }
+
+    fn reset_at(&self, rule: &Rule, now: u64) -> u64 {
+        self.leaves_at(1, rule.window, now)
+    }
+
+    fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot {
+        self.advance(rule.window, now);
+        if self.gone > 1 << 62 {
+            let gone = std::mem::take(&mut self.gone);
+            self.entries.iter_mut().for_each(|entry| entry.total -= gone);
+        }
+        self.reach((self.top() + units).min(self.gone + MAX_USED), self.newest);
+        (self.newest, 0)
+    }
+
+    fn refund(&mut self, rule: &Rule, units: u64, (spent_at, _): Spot, now: u64) {
+        self.advance(rule.window, now);
+        let Ok(index) = self.entries.binary_search_by_key(&spent_at, |entry| entry.time) else { return };
+        let amount = self.entries[index].total - self.total_before(index);
+        self.entries.range_mut(index..).for_each(|entry| entry.total -= units.min(amount));
+        if units >= amount {
+            self.entries.remove(index);
+        }
+    }
+
+    /// Each piece takes the time of its newest entry, so no usage leaves early.
+    fn usage(&self, rule: &Rule, now: u64) -> Vec<(u64, u64)> {
+        let (first, end) = (self.expired(rule.window, now), self.entries.len());
+        let stride = (end - first).div_ceil(PIECES).max(1);
+        let piece = |from: usize| {
+            let last = self.entries[(from + stride).min(end) - 1];
+            (last.time + rule.window, last.total - self.total_before(from))
+        };
+        (first..end).step_by(stride).map(piece).collect()
+    }
+
+    /// Keeps the times already known, and dates what other processes have added at the latest it can be.
+    fn absorb(&mut self, seen: Self) {
+        if seen.gone < self.gone || seen.gone >= self.top() {
+            *self = seen;
+            return;
+        }
+        self.entries.drain(..self.leading(|entry| entry.total <= seen.gone));
+        while self.top() > seen.top().max(self.gone) {
+            self.entries.pop_back();
+        }
+        (self.gone, self.newest) = (seen.gone, seen.newest.max(self.newest));
+        self.reach(seen.top(), seen.newest);
+    }
+}

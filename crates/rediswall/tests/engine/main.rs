@@ -1,0 +1,12 @@
+//! The engine and its scripts against a real Redis, under a clock that the tests move.
+
+mod breaker;
+mod model;
+mod naive;
+mod outage;
+mod rig;
+mod storage;
+mod store;
+mod strategies;
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,221 @@
+//! Drives an engine by hand. Its Redis user may not call TIME, so scripts run on the injected clock.
+
+use std::sync::Arc;
+
+use rediswall::Decision;
+use rediswall::bindings::*;
+use serde_json::{Value, json};
+
+use crate::support::Server;
+
+/// A multiple of every window that the tests align with.
+pub const START: u64 = 1_800_000_000_000;
+pub const STRATEGIES: [&str; 5] =
+    ["sliding-window", "fixed-window", "token-bucket", "leaky-bucket", "sliding-window-counter"];
+
+#[derive(Clone, Copy)]
+pub struct Json<'a>(pub &'a Value);
+
+impl Input for Json<'_> {
+    const CASING: Casing = Casing::Camel;
+
+    fn shape(&self) -> Shape {
+        match self.0 {
+            Value::Null => Shape::Missing,
+            Value::Bool(flag) => Shape::Bool(*flag),
+            Value::Number(number) => Shape::Number(number.as_f64().unwrap()),
+            Value::String(text) => Shape::Text(text.as_bytes().into()),
+            Value::Array(_) => Shape::List,
+            Value::Object(_) => Shape::Object,
+        }
+    }
+
+    fn field(&self, name: &str) -> Option<Self> {
+        self.0.get(name).map(Json)
+    }
+
+    fn keys(&self) -> Vec<String> {
+        self.0.as_object().unwrap().keys().cloned().collect()
+    }
+
+    fn items(&self) -> Vec<Self> {
+        self.0.as_array().unwrap().iter().map(Json).collect()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Link {
+    Up,
+    /// Calls fail at once.
+    Refused,
+    /// Calls pile up in `unanswered`.
+    Silent,
+}
+
+pub struct Rig {
+    pub shared: Arc<Shared>,
+    pub engine: Engine<usize>,
+    pub now: Now,
+    pub link: Link,
+    pub unanswered: Vec<Call>,
+    pub calls: usize,
+    redis: Option<redis::Connection>,
+    outcomes: Vec<Option<Outcome>>,
+}
+
+pub fn options(strategy: &str, tier: Value) -> Value {
+    json!({ "strategy": strategy, "tiers": { "t": tier }, "defaultTier": "t", "name": "n" })
+}
+
+pub fn id(text: &str) -> Id {
+    Shared::id(&Shape::Text(text.as_bytes().into())).unwrap()
+}
+
+impl Rig {
+    /// On `memory://` if there is no server.
+    pub fn new(server: Option<&Server>, mut options: Value) -> Self {
+        let redis = server.map(|server| {
+            server.run::<()>(&["ACL", "SETUSER", "timeless", "on", ">pw", "~*", "+@all", "-time"]);
+            let mut connection = server.connect();
+            redis::cmd("AUTH").arg(&["timeless", "pw"]).exec(&mut connection).unwrap();
+            connection
+        });
+        options["redis"] = if redis.is_some() { json!({}) } else { json!("memory://") };
+        let shared = Arc::new(Shared::parse(&Json(&options), Client::Single).unwrap());
+        let now = Now { steady_us: 1_000_000, unix_ms: START };
+        let engine = Engine::new(shared.clone());
+        Self {
+            shared,
+            engine,
+            now,
+            link: Link::Up,
+            unanswered: Vec::new(),
+            calls: 0,
+            redis,
+            outcomes: Vec::new(),
+        }
+    }
+
+    /// Lets its scripts read Redis's clock, as they normally do.
+    pub fn with_time(mut self, server: &Server) -> Self {
+        self.redis = Some(server.connect());
+        self
+    }
+
+    pub fn query(&self, query: Query, who: &str, tier: &Value, cost: u64) -> Op {
+        self.shared.query(query, id(who), Some(&Json(tier)), Some(&Json(&json!(cost)))).unwrap()
+    }
+
+    /// Returns a ticket for `outcome`.
+    pub fn submit(&mut self, op: Op) -> usize {
+        let (ticket, now) = (self.outcomes.len(), self.now);
+        self.outcomes.push(match self.engine.submit(op, || ticket, || now) {
+            Submitted::Done(outcome) => Some(outcome),
+            Submitted::Queued { .. } => None,
+        });
+        ticket
+    }
+
+    pub fn outcome(&mut self, ticket: usize) -> Option<Outcome> {
+        self.outcomes[ticket].take()
+    }
+
+    pub fn execute(&mut self, call: &Call) -> Result<Vec<u8>, Failure> {
+        let (script, keys) = (self.shared.script(), call.keys.split('\n').collect::<Vec<_>>());
+        let (verb, body) =
+            if call.needs_source { ("EVAL", script.source) } else { ("EVALSHA", script.sha.as_str()) };
+        let reply = redis::cmd(verb)
+            .arg(body)
+            .arg(keys.len())
+            .arg(keys)
+            .arg(&call.argument[..])
+            .query(self.redis.as_mut().unwrap());
+        reply
+            .map_err(|error| Failure::Error(format!("{} {}", error.code().unwrap(), error.detail().unwrap())))
+    }
+
+    /// Sends and answers calls until there are none.
+    pub fn pump(&mut self) {
+        self.engine.flush(self.now);
+        while !self.engine.calls.is_empty() {
+            for call in std::mem::take(&mut self.engine.calls) {
+                self.calls += 1;
+                match self.link {
+                    Link::Up => {
+                        let reply = self.execute(&call);
+                        self.engine.reply(call.id, reply.as_deref().map_err(Clone::clone), self.now);
+                    }
+                    Link::Refused => {
+                        self.engine.reply(call.id, Err(Failure::Error("refused".into())), self.now)
+                    }
+                    Link::Silent => self.unanswered.push(call),
+                }
+            }
+        }
+        for (ticket, outcome) in self.engine.answers.drain(..) {
+            self.outcomes[ticket] = Some(outcome);
+        }
+    }
+
+    /// Moves the clock with no timer firing, as in a stall.
+    pub fn jump(&mut self, ms: u64) {
+        self.now = Now { steady_us: self.now.steady_us + ms * 1000, unix_ms: self.now.unix_ms + ms };
+    }
+
+    /// Moves the clock, and ticks as a driver's timer would.
+    pub fn pass(&mut self, ms: u64) {
+        for step in std::iter::repeat_n(10, ms as usize / 10).chain([ms % 10]) {
+            self.jump(step);
+            self.engine.tick(self.now);
+            self.pump();
+        }
+    }
+
+    pub fn run(&mut self, op: Op) -> Outcome {
+        let ticket = self.submit(op);
+        self.pump();
+        self.outcome(ticket).expect("the operation should have been answered")
+    }
+
+    pub fn ask(&mut self, query: Query, who: &str, cost: u64) -> Decision {
+        self.run(self.query(query, who, &Value::Null, cost)).unwrap().unwrap()
+    }
+
+    pub fn check(&mut self, who: &str) -> Decision {
+        self.ask(Query::Check, who, 1)
+    }
+
+    pub fn remaining(&mut self, who: &str) -> u64 {
+        self.ask(Query::Peek, who, 1).remaining()
+    }
+
+    /// How many of `count` checks, one after another, are allowed.
+    pub fn admitted(&mut self, who: &str, count: usize) -> usize {
+        (0..count).filter(|_| self.check(who).allowed()).count()
+    }
+
+    pub fn refund(&mut self, decision: &Decision) {
+        if let Some(op) = self.shared.refund(decision).unwrap() {
+            self.run(op).unwrap();
+        }
+    }
+
+    pub fn reset(&mut self, who: &str) {
+        self.run(self.shared.reset(id(who), None::<&Json>).unwrap()).unwrap();
+    }
+
+    pub fn block(&mut self, who: &str, ms: u64) {
+        self.run(self.shared.block(id(who), &Json(&json!(ms))).unwrap()).unwrap();
+    }
+
+    /// Events since the last call, by name or cause. The rig's own lack of TIME is left out.
+    pub fn events(&self) -> Vec<&'static str> {
+        let name = |event| match event {
+            Event::CircuitOpen(_) => "open",
+            Event::CircuitClose(_) => "close",
+            Event::Problem(problem) => problem.code,
+            Event::Warning(_) => "warning",
+        };
+        self.shared.take_events().into_iter().map(name).filter(|name| *name != "NO_TIME").collect()
+    }
+}

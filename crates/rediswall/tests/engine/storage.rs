@@ -1,0 +1,140 @@
+//! The stored format. Released data must keep opening, so the bytes here never change.
+
+use rediswall::Source;
+use rediswall::bindings::Query;
+use serde_json::{Value, json};
+
+use crate::rig::{Rig, START, STRATEGIES, options};
+use crate::support::Server;
+
+fn minute() -> Value {
+    json!({ "limit": 10, "windowMs": 60_000 })
+}
+
+/// Little-endian integers of the given widths.
+fn pack(fields: &[(u64, usize)]) -> Vec<u8> {
+    fields.iter().flat_map(|&(value, width)| value.to_le_bytes().into_iter().take(width)).collect()
+}
+
+fn counter(state: &[(u64, usize)]) -> Vec<u8> {
+    [pack(&[(245, 1), (60_000, 5), (77, 4)]), pack(state)].concat()
+}
+
+#[test]
+fn version_1_values_open() {
+    let server = Server::start();
+    let note = |tag, expires| pack(&[(tag, 1), (expires, 6), (0, 6), (0, 6)]);
+    let values = [
+        ("fixed-window", 'f', counter(&[(START, 6), (4, 6)])),
+        ("token-bucket", 't', counter(&[(START, 6), (3, 6), (30_000, 5), (0, 1)])),
+        ("leaky-bucket", 'l', counter(&[(START + 24_000, 6), (0, 5), (10, 5)])),
+        ("sliding-window-counter", 'c', counter(&[(START, 6), (1, 6), (3, 6)])),
+    ];
+    for (strategy, letter, value) in values {
+        let noted = [&value[..], &note(247, START + 1), &note(248, START + 1)].concat();
+        for (who, value) in [("plain", value), ("noted", noted), ("blocked", note(246, START + 1))] {
+            redis::cmd("SET")
+                .arg(format!("rw:n:{letter}{{{who}}}"))
+                .arg(value)
+                .exec(&mut server.connect())
+                .unwrap();
+        }
+        let mut rig = Rig::new(Some(&server), options(strategy, minute()));
+        assert_eq!(["plain", "noted", "blocked"].map(|who| rig.remaining(who)), [6, 6, 0], "{strategy}");
+    }
+}
+
+#[test]
+fn a_version_1_log_opens() {
+    let server = Server::start();
+    // One sealed page with a unit every ms, ending 59 ms before START, then 2 units at START.
+    let entries: Vec<_> = (1..=41).flat_map(|n| [(START - 100 + n, 6), (n, 6)]).collect();
+    let page = [pack(&[(0, 6)]), pack(&entries)].concat();
+    let head = [
+        (START, 6),
+        (START - 99, 6),
+        (43, 6),
+        (0, 6),
+        (41, 6),
+        (0, 5),
+        (0, 4),
+        (1, 4),
+        (12, 2),
+        (START, 6),
+        (2, 6),
+    ];
+    let mut write = redis::cmd("HSET");
+    write.arg("rw:n:s{a}").arg("v").arg(counter(&head)).arg(pack(&[(60_000, 5), (0, 4)])).arg(page);
+    write.exec(&mut server.connect()).unwrap();
+    let mut rig =
+        Rig::new(Some(&server), options("sliding-window", json!({ "limit": 50, "windowMs": 60_000 })));
+    assert_eq!(rig.remaining("a"), 7);
+    rig.jump(59_910);
+    assert_eq!(rig.remaining("a"), 17);
+}
+
+#[test]
+fn the_default_name_is_a_fixed_digest_of_the_numbers_alone() {
+    let name = |tiers: Value| {
+        let options = json!({ "strategy": "token-bucket", "tiers": tiers, "defaultTier": "a" });
+        Rig::new(None, options).engine.stats().name
+    };
+    assert_eq!(name(json!({ "a": minute() })), "lUIdIWfc");
+    assert_eq!(
+        name(json!({ "a": { "name": "x", "windowMs": 60_000, "limit": 10, "burst": 10, "price": 3 } })),
+        "lUIdIWfc"
+    );
+    assert_ne!(name(json!({ "a": minute(), "b": minute() })), "lUIdIWfc");
+}
+
+#[test]
+fn every_identifier_has_one_key_of_its_own_and_every_key_expires() {
+    let long = "x".repeat(300);
+    let people = ["a", "a}", "{a}", "a%7D", "é", "a b", "a\n", "#", &long, &format!("{long}y")];
+    for strategy in STRATEGIES {
+        let server = Server::start();
+        let mut rig = Rig::new(Some(&server), options(strategy, minute()));
+        assert!(people.iter().all(|who| rig.check(who).remaining() == 9));
+        let keys: Vec<String> = server.run(&["KEYS", "*"]);
+        assert_eq!(keys.len(), people.len());
+        assert!(keys.iter().all(|key| key.len() < 60 && key.matches(['{', '}']).count() == 2));
+        assert!(keys.iter().all(|key| server.run::<i64>(&["TTL", key]) > 0));
+    }
+}
+
+#[test]
+fn a_log_deletes_its_expired_pages() {
+    let server = Server::start();
+    let mut rig =
+        Rig::new(Some(&server), options("sliding-window", json!({ "limit": 1000, "windowMs": 200 })));
+    for _ in 0..2000 {
+        assert!(rig.check("a").allowed());
+        rig.jump(1);
+    }
+    assert!(server.run::<u64>(&["HLEN", "rw:n:s{a}"]) <= 200 / 41 + 2);
+}
+
+#[test]
+fn a_foreign_value_fails_its_own_identifier_and_is_left_alone() {
+    for (strategy, letter) in STRATEGIES.into_iter().zip("sftlc".chars()) {
+        let server = Server::start();
+        let key = |who| format!("rw:n:{letter}{{{who}}}");
+        server.run::<()>(&["RPUSH", &key("list"), "mine"]);
+        for (who, text) in [("text", "22 bytes of plain text"), ("empty", "")] {
+            server.run::<()>(&["SET", &key(who), text]);
+        }
+        let mut rig = Rig::new(Some(&server), options(strategy, minute()));
+        for _ in 0..6 {
+            let tickets = ["a", "list", "text", "empty", "b"]
+                .map(|who| rig.submit(rig.query(Query::Check, who, &Value::Null, 1)));
+            rig.pump();
+            let sources = tickets.map(|ticket| rig.outcome(ticket).unwrap().unwrap().unwrap().source());
+            assert_eq!(
+                sources,
+                [Source::Redis, Source::Fallback, Source::Fallback, Source::Fallback, Source::Redis]
+            );
+        }
+        assert_eq!((rig.events(), rig.admitted("list", 10)), (vec!["FOREIGN_VALUE"], 4));
+        assert_eq!(server.run::<Vec<String>>(&["LRANGE", &key("list"), "0", "-1"]), ["mine"]);
+    }
+}

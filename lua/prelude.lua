@@ -1,0 +1,94 @@
+-- A script is this file, one strategy's file and batch.lua, joined in that order.
+-- docs/storage.md describes what they store; engine/wire.rs writes ARGV[1] and reads the reply.
+
+local call, try = redis.call, redis.pcall
+local pack, read = struct.pack, struct.unpack
+local floor, min, max = math.floor, math.min, math.max
+
+-- A stored value is a run of entries. Their tags never occur in UTF-8, so no text passes for ours.
+local COUNTER, BLOCK, RESET, APPLIED = 245, 246, 247, 248
+local FOREIGN = 'rediswall: foreign value'
+
+local HORIZON = 3155760000000 -- 100 years: nothing is scheduled further ahead
+local MAX_USED = 140737488355328 -- 2^47: where usage saturates, so that it fits six bytes
+
+local program = ARGV[1]
+local asks_time, asks_slots, seed, sender, now, deadline, at = read('<BBI4I6dd', program)
+
+-- Redis's clock, read once because it advances within a script. If it is refused, the caller's.
+local timed = false
+if asks_time == 1 then
+  local clock = try('TIME')
+  if not clock.err then
+    now, timed = clock[1] * 1000 + floor(clock[2] / 1000), true
+  end
+end
+
+-- floor((a * b + c) / d) and the remainder, exact although a * b may pass 2^53. b, d < 2^40.
+local function muldiv(a, b, c, d)
+  local total = a * b + c
+  if total < 4503599627370496 then
+    local rest = total % d
+    return (total - rest) / d, rest
+  end
+  local low = a % d
+  local quotient, rest = 0, 0
+  for shift = 30, 0, -10 do
+    total = rest * 1024 + low * (floor(b / 2 ^ shift) % 1024) + (shift == 0 and c or 0)
+    rest = total % d
+    quotient = quotient * 1024 + (total - rest) / d
+  end
+  return quotient + (a - low) / d * b, rest
+end
+
+-- Keys outlive their usage a little, and by more when callers' clocks may disagree. Formatting a
+-- number is dear in Lua, so lifetimes are whole seconds and their text is reused.
+local grace = timed and 2000 or 61000
+local lifetimes = {}
+local function lifetime(expires)
+  local span = expires - now + grace
+  span = span - span % 1000
+  local text = lifetimes[span]
+  if not text then
+    text = string.format('%d', max(span / 1000, 1))
+    lifetimes[span] = text
+  end
+  return text
+end
+
+-- The key and the counter in hand. Strategies keep their state in locals rather than tables, which
+-- spares an allocation for every decision.
+local key, tag, window, epoch
+
+-- How values are kept: one string per identifier. A strategy may replace these two.
+local function fetch()
+  return call('MGET', unpack(KEYS))
+end
+
+-- `lasted` is when the previous value would have expired, if that is known.
+local function store(value, exists, expires, lasted)
+  if not exists then
+    -- MGET shows a key of another type as missing. NX keeps us from overwriting it.
+    if not call('SET', key, value, 'NX', 'EX', lifetime(expires)) then error(FOREIGN, 0) end
+  elseif expires == lasted then
+    call('SET', key, value, 'KEEPTTL')
+  else
+    call('SET', key, value, 'EX', lifetime(expires))
+  end
+end
+
+-- What a strategy defines. The Rust twin of each is in src/strategy.
+local size --    (value, at): the length of the counter that starts there
+local load --    (record): takes a stored counter in hand; returns when it expires
+local clear --   (stored): empties the counter in hand, or starts a new one
+local advance -- (rule): lets go of usage that no longer counts
+local room --    (rule, cost): how many units checks of this cost may take now
+local held --    (rule): how many units still count
+local spend --   (rule, units, expires): `expires` is given for usage from an outage
+local refund --  (rule, units, mark, detail): like spend, may return false for "do not save"
+local save --    (rule): the record to store, and when it expires
+
+-- What a strategy may define.
+local view --    (short): a summary to reply with, where the record itself will not do
+local pinned --  (): whether an expired record must be kept
+local WINDOWS_HELD = 1
