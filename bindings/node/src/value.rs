@@ -1,0 +1,109 @@
+//! JavaScript values, as the core's [`Input`].
+
+use napi::bindgen_prelude::{Array, FromNapiValue, JsObjectValue, Object, Unknown};
+use napi::{JsValue, ValueType, sys};
+use rediswall::bindings::{Casing, Input, Shape, Text};
+
+#[derive(Clone, Copy)]
+pub struct Js<'env>(pub Unknown<'env>);
+
+impl Js<'_> {
+    /// Copies a string. Identifiers are short, so the first try is one call into a buffer on the stack.
+    fn text(&self) -> Option<Text> {
+        let value = self.0.value();
+        let copy = |text: &mut Text| {
+            let mut written = 0;
+            // SAFETY: the handles are live for this call, and Node writes at most `text.len()` bytes.
+            let status = unsafe {
+                sys::napi_get_value_string_utf8(
+                    value.env,
+                    value.value,
+                    text.as_mut_ptr().cast(),
+                    text.len(),
+                    &mut written,
+                )
+            };
+            // Node stops short of a character that does not fit, and adds a terminator.
+            let is_whole = written + 5 <= text.len();
+            text.truncate(written);
+            (status == sys::Status::napi_ok).then_some(is_whole)
+        };
+        let mut text = Text::from_buf([0; 64]);
+        if !copy(&mut text)? {
+            text.resize(self.0.coerce_to_string().ok()?.utf8_len().ok()? + 5, 0);
+            copy(&mut text)?;
+        }
+        if !text.is_ascii() && text.windows(3).any(|bytes| bytes == "\u{fffd}".as_bytes()) {
+            return self.text_with_surrogates();
+        }
+        Some(text)
+    }
+
+    /// Node turns every lone surrogate into U+FFFD, which would make different identifiers equal.
+    fn text_with_surrogates(&self) -> Option<Text> {
+        let units = self.0.coerce_to_string().ok()?.into_utf16().ok()?;
+        let mut text = Text::new();
+        for decoded in char::decode_utf16(units.as_slice()[..units.len() - 1].iter().copied()) {
+            match decoded.map_err(|error| error.unpaired_surrogate()) {
+                Ok(character) => text.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes()),
+                Err(unit) => text.extend([0xed, 0x80 | (unit >> 6 & 0x3f) as u8, 0x80 | (unit & 0x3f) as u8]),
+            }
+        }
+        Some(text)
+    }
+
+    /// Empty unless the value is a string.
+    pub fn string(&self) -> String {
+        match self.shape() {
+            Shape::Text(text) => String::from_utf8_lossy(&text).into(),
+            _ => String::new(),
+        }
+    }
+
+    /// Empty unless the value is an array of numbers.
+    pub fn numbers(&self) -> impl Iterator<Item = u64> {
+        let numbers = self.0.is_array().unwrap_or(false).then(|| self.cast::<Vec<f64>>()).flatten();
+        numbers.into_iter().flatten().map(|number| number as u64)
+    }
+
+    fn cast<T: FromNapiValue>(&self) -> Option<T> {
+        T::from_unknown(self.0).ok()
+    }
+}
+
+impl Input for Js<'_> {
+    const CASING: Casing = Casing::Camel;
+
+    #[inline]
+    fn shape(&self) -> Shape {
+        match self.0.get_type().unwrap_or(ValueType::Unknown) {
+            ValueType::Undefined | ValueType::Null => Some(Shape::Missing),
+            ValueType::String => self.text().map(Shape::Text),
+            ValueType::Number => self.cast().map(Shape::Number),
+            ValueType::Boolean => self.cast().map(Shape::Bool),
+            ValueType::BigInt => {
+                self.0.coerce_to_string().and_then(|it| it.into_utf8()?.into_owned()).ok().map(Shape::Integer)
+            }
+            ValueType::Function => Some(Shape::Function),
+            ValueType::Object if self.0.is_array().unwrap_or(false) => Some(Shape::List),
+            ValueType::Object if self.0.is_promise().unwrap_or(false) => Some(Shape::Other("a promise")),
+            ValueType::Object => Some(Shape::Object),
+            ValueType::Symbol => Some(Shape::Other("a symbol")),
+            _ => None,
+        }
+        .unwrap_or(Shape::Other("a value that cannot be read"))
+    }
+
+    fn field(&self, name: &str) -> Option<Self> {
+        self.cast::<Object>()?.get_named_property_unchecked(name).ok().map(Self)
+    }
+
+    fn keys(&self) -> Vec<String> {
+        self.cast::<Object>().and_then(|object| Object::keys(&object).ok()).unwrap_or_default()
+    }
+
+    fn items(&self) -> Vec<Self> {
+        let Some(array) = self.cast::<Array>() else { return Vec::new() };
+        (0..array.len()).map_while(|index| array.get(index).ok().flatten().map(Self)).collect()
+    }
+}

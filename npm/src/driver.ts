@@ -1,0 +1,171 @@
+// Connects the engine to the event loop: promises, timers and the user's Redis client.
+
+import { clearTimeout, setImmediate, setTimeout } from "node:timers";
+import { type Transport, transportFor } from "./clients";
+import { addon, type Core, Next, translated } from "./native";
+import { Reporter } from "./reporter";
+import type { Stub } from "./result";
+import { Row, Rows } from "./rows";
+import { LONGEST_TIMER_MS } from "./sleep";
+import type { LimiterConfig } from "./types";
+
+interface Pending {
+  readonly stub: Stub;
+  resolve(value: unknown): void;
+  reject(error: unknown): void;
+}
+
+export class Driver {
+  readonly core: Core;
+  readonly reporter: Reporter;
+  readonly #rows: Rows;
+  readonly #transport: Transport | undefined;
+  readonly #script: [source: string, sha: string];
+  readonly #pending: (Pending | undefined)[] = [];
+  readonly #freeTickets: number[] = [];
+  #connection: unknown;
+  #flushScheduled = false;
+  #timer: NodeJS.Timeout | undefined;
+  #closed: Promise<void> | undefined;
+  #onFinished: (() => void) | undefined;
+
+  constructor(config: LimiterConfig, middleware: boolean) {
+    const numbers = new Float64Array(4096);
+    this.#transport = transportFor((config as LimiterConfig | undefined)?.redis);
+    this.core = translated(() => new addon.Core(config, this.#transport?.cluster, middleware, numbers, this.#flush));
+    this.reporter = new Reporter(config);
+    this.#rows = new Rows(this.core, numbers);
+    this.#script = this.core.script();
+  }
+
+  /** Takes a ticket for an operation, which goes to the core and then to `answer`. */
+  reserve(): number {
+    return this.#freeTickets.pop() ?? this.#pending.push(undefined) - 1;
+  }
+
+  /** The answer to an operation for which the core said `next`. A refund of it will need `id` and `address`. */
+  answer<T>(ticket: number, next: Next, id?: unknown, address?: unknown): Promise<T> {
+    const stub: Stub = { issuer: this, id, address, receipt: undefined, trail: undefined };
+    const promise = new Promise<T>((resolve, reject) => {
+      this.#pending[ticket] = { stub, resolve, reject };
+    });
+    if (next === Next.ReadRows) {
+      this.#read();
+    } else if (next === Next.FlushNow) {
+      this.#flush();
+    } else if (!this.#flushScheduled) {
+      // Not a microtask, which would see the requests of one socket only.
+      this.#flushScheduled = true;
+      setImmediate(this.#scheduledFlush);
+    }
+    return promise;
+  }
+
+  close(): Promise<void> {
+    return (this.#closed ??= new Promise((resolve) => {
+      this.#onFinished = resolve;
+      this.core.close();
+      this.#read();
+    }));
+  }
+
+  readonly #scheduledFlush = (): void => {
+    this.#flushScheduled = false;
+    this.#flush();
+  };
+
+  readonly #flush = (): void => {
+    this.#noticeReconnect();
+    this.core.flush();
+    this.#read();
+  };
+
+  // Timers run before sockets are read. After a stall the replies must come in first.
+  readonly #ring = (): void => void setImmediate(this.#tick);
+
+  readonly #tick = (): void => {
+    this.#noticeReconnect();
+    this.core.tick();
+    this.#read();
+  };
+
+  #noticeReconnect(): void {
+    const connection = this.#transport?.connection();
+    if (connection === this.#connection) return;
+    this.#connection = connection;
+    this.core.reconnected();
+  }
+
+  #take(): Pending {
+    const ticket = this.#rows.whole();
+    const pending = this.#pending[ticket]!;
+    this.#pending[ticket] = undefined;
+    this.#freeTickets.push(ticket);
+    return pending;
+  }
+
+  #read(): void {
+    const rows = this.#rows;
+    let hasEvents = false;
+    rows.rewind();
+    for (let row: Row; (row = rows.whole()) !== Row.End; ) {
+      switch (row) {
+        case Row.Decision:
+        case Row.Reply: {
+          const pending = this.#take();
+          pending.resolve(row === Row.Reply ? rows.admission(pending.stub) : rows.decision(pending.stub));
+          break;
+        }
+        case Row.Done:
+          this.#take().resolve(undefined);
+          break;
+        case Row.Error:
+          this.#take().reject(rows.error());
+          break;
+        case Row.Call:
+          this.#send(rows.number(), rows.number() === 1, Buffer.allocUnsafe(rows.whole()), rows.text());
+          break;
+        case Row.Alarm:
+          clearTimeout(this.#timer);
+          this.#timer = setTimeout(this.#ring, Math.min(rows.number(), LONGEST_TIMER_MS));
+          if (rows.number() === 0) this.#timer.unref();
+          break;
+        case Row.Finished:
+          clearTimeout(this.#timer);
+          this.#onFinished?.();
+          break;
+        case Row.Events:
+          hasEvents = true;
+          break;
+        case Row.More:
+          this.core.flush();
+          rows.rewind();
+      }
+    }
+    // Last, since a callback may use the limiter and so overwrite the rows.
+    if (hasEvents) for (const notice of this.core.takeEvents()) this.reporter.announce(notice);
+  }
+
+  #send(id: number, needsSource: boolean, argument: Buffer, keys: string): void {
+    this.core.takeBytes(argument);
+    let reply: Promise<unknown>;
+    try {
+      const [source, sha] = this.#script;
+      reply = this.#transport!.send(needsSource ? "eval" : "evalsha", needsSource ? source : sha, keys.split("\n"), argument);
+    } catch (error) {
+      reply = Promise.reject(error as Error);
+    }
+    reply.then(
+      (value) => {
+        this.#noticeReconnect();
+        this.core.reply(id, Buffer.isBuffer(value) ? value : Buffer.alloc(0));
+        this.#read();
+      },
+      (error: unknown) => {
+        // Only the message: ioredis hangs the failed command on its errors, and that may be AUTH.
+        this.core.fail(id, String((error as Error | undefined)?.message || error));
+        this.#read();
+      },
+    );
+  }
+}

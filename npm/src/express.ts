@@ -1,0 +1,66 @@
+/* eslint-disable @typescript-eslint/ban-ts-comment -- a project without Express must still compile */
+/** @ts-ignore */
+import type { NextFunction, Request, Response } from "express";
+import { constants } from "./native";
+import type { Admission } from "./result";
+import type { Awaitable, Limiter, MiddlewareConfig, RateLimitResult } from "./types";
+import { asError, type Framework, hold, Wall } from "./wall";
+
+declare global {
+  // eslint-disable-next-line @typescript-eslint/no-namespace -- Express's own way to extend a request
+  namespace Express {
+    interface Request {
+      /** The result from the last rediswall middleware that this request passed. */
+      rateLimit?: RateLimitResult;
+    }
+  }
+}
+
+export interface RedisWallConfig extends MiddlewareConfig<Request> {
+  /** Which finished responses get their request's cost back. */
+  refundIf?: (req: Request, res: Response) => Awaitable<boolean | undefined>;
+  /** Answers a denial in place of the JSON 429. The headers are already set. */
+  handler?: (req: Request, res: Response, next: NextFunction, result: RateLimitResult) => unknown;
+}
+
+export interface RedisWallMiddleware {
+  // Looser than Express's own types, so that routes keep the parameter types of their paths.
+  (req: object, res: object, next: (error?: unknown) => void): void;
+  /** The limiter behind this middleware. */
+  readonly limiter: Limiter;
+}
+
+const express: Framework<Request> = {
+  address: (req) => req.ip,
+  forwardedFor: (req) => req.headers["x-forwarded-for"],
+  getResult: (req) => req.rateLimit,
+  setResult: (req, result) => (req.rateLimit = result),
+};
+
+/** Middleware for Express 4 and 5. It throws at once if the configuration is invalid. */
+export function createRedisWall(config: RedisWallConfig): RedisWallMiddleware {
+  const wall = new Wall(config, express);
+  const { refundIf, handler } = config;
+
+  function respond(req: Request, res: Response, next: NextFunction, admission: Admission): unknown {
+    const { status, delayMs, headers, body, result } = admission;
+    // Something else, such as a timeout, may have answered while we waited for Redis.
+    if (!res.headersSent) for (const [name, value] of headers) res.setHeader(name, value);
+    if (status === 0) {
+      if (refundIf) wall.refundIf(result, res, () => refundIf(req, res));
+      return delayMs === 0 ? next() : hold(delayMs, res).then((stayed) => stayed && next());
+    }
+    if (handler && result) return handler(req, res, next, result);
+    if (res.headersSent) return;
+    res.statusCode = status;
+    return res.setHeader("Content-Type", constants.jsonType).end(body);
+  }
+
+  function rediswall(req: Request, res: Response, next: NextFunction): void {
+    wall
+      .admit(req)
+      .then((admission) => respond(req, res, next, admission))
+      .catch((thrown: unknown) => next(asError(thrown)));
+  }
+  return Object.assign(rediswall, { limiter: wall.limiter }) as RedisWallMiddleware;
+}

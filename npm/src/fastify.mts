@@ -1,0 +1,2 @@
+export { createRedisWall } from "./fastify.js";
+export type * from "./fastify.js";

@@ -1,0 +1,2 @@
+export { createRedisWall } from "./hono.js";
+export type * from "./hono.js";

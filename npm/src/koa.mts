@@ -1,0 +1,2 @@
+export { createRedisWall } from "./koa.js";
+export type * from "./koa.js";

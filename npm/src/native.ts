@@ -1,0 +1,105 @@
+// Loads the addon, and declares what bindings/node exports.
+
+import { RedisWallError } from "./errors";
+import type { Source, TierConfig } from "./types";
+
+/** What a submitted operation asks of its caller. */
+export const enum Next {
+  ReadRows,
+  FlushSoon,
+  FlushNow,
+}
+
+export interface Notice {
+  kind: "onCircuitOpen" | "onCircuitClose" | "problem" | "warning";
+  message: string;
+  detail: string;
+}
+
+export interface Core {
+  check(ticket: number, id: unknown, tier: unknown, cost: unknown): Next;
+  peek(ticket: number, id: unknown, tier: unknown, cost: unknown): Next;
+  charge(ticket: number, id: unknown, tier: unknown, cost: unknown): Next;
+  admit(
+    ticket: number,
+    chosen: unknown,
+    tier: unknown,
+    cost: unknown,
+    address: unknown,
+    forwardedFor: unknown,
+    trail: number[] | undefined,
+  ): Next;
+  refund(ticket: number, chosen: unknown, address: unknown, receipt: number[]): Next;
+  block(ticket: number, id: unknown, durationMs: unknown): Next;
+  reset(ticket: number, id: unknown, tier: unknown): Next;
+  flush(): void;
+  tick(): void;
+  reply(id: number, reply: Uint8Array): void;
+  fail(id: number, message: string): void;
+  close(): void;
+  reconnected(): void;
+  takeText(): string;
+  takeBytes(into: Buffer): void;
+  takeEvents(): Notice[];
+  script(): [source: string, sha: string];
+  tierNames(): string[];
+  stats(): string;
+}
+
+type Described = [code: string, message: string];
+
+interface Addon {
+  Core: new (
+    options: unknown,
+    cluster: boolean | undefined,
+    middleware: boolean,
+    rows: Float64Array,
+    wake: () => void,
+  ) => Core;
+  constants(): {
+    defaultTiers: Required<Pick<TierConfig, "name" | "limit" | "windowMs">>[];
+    headerNames: string[];
+    sources: Source[];
+    jsonType: string;
+    neverFits: Described;
+    closed: Described;
+    notAReceipt: Described;
+  };
+  identifyAddress(address: unknown, ipv6Subnet: unknown): string;
+  prometheus(cores: Core[]): string;
+}
+
+function load(): Addon {
+  const platform = `${process.platform}-${process.arch}`;
+  const builds = process.platform === "linux" ? [`${platform}-gnu`, `${platform}-musl`] : [platform];
+  const failures: unknown[] = [];
+  // A build from source lies in the package. A published one is a package of its own.
+  for (const path of [`../native/${platform}.node`, ...builds.map((build) => `rediswall-${build}`)]) {
+    try {
+      // eslint-disable-next-line @typescript-eslint/no-require-imports -- the path depends on the platform
+      return require(path) as Addon;
+    } catch (error) {
+      failures.push(error);
+    }
+  }
+  throw new RedisWallError(
+    "NO_BINARY",
+    `rediswall has no native binary for ${platform} here. Install it again on this machine with optional ` +
+      `dependencies enabled. If there is no prebuilt binary for this platform, install Rust and then install ` +
+      `rediswall from its git URL, which builds one. If the app is bundled, mark rediswall as external.`,
+    { cause: new AggregateError(failures) },
+  );
+}
+
+export const addon = load();
+export const constants = addon.constants();
+
+/** Runs a call into the addon that may throw, and gives its error our class. */
+export function translated<T>(call: () => T): T {
+  try {
+    return call();
+  } catch (error) {
+    const { code, message } = error as { code?: unknown; message: string };
+    throw typeof code === "string" && code.startsWith("INVALID_") ? new RedisWallError(code, message) : error;
+  }
+}

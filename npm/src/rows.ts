@@ -1,0 +1,107 @@
+// Reads the rows that bindings/node/src/rows.rs writes.
+
+import { RedisWallError, RedisWallUnavailableError } from "./errors";
+import { constants, type Core } from "./native";
+import { type Admission, Result, type Stub } from "./result";
+
+export const enum Row {
+  End,
+  More,
+  Done,
+  Decision,
+  Error,
+  Reply,
+  Call,
+  Alarm,
+  Events,
+  Finished,
+}
+
+const { headerNames, sources } = constants;
+
+export class Rows {
+  readonly #core: Core;
+  readonly #numbers: Float64Array;
+  readonly #tiers: string[];
+  #at = 0;
+  /** Fetched when a row first needs it, which most never do. */
+  #text: string | undefined;
+  #textAt = 0;
+
+  constructor(core: Core, numbers: Float64Array) {
+    this.#core = core;
+    this.#numbers = numbers;
+    this.#tiers = core.tierNames();
+  }
+
+  rewind(): void {
+    this.#at = this.#textAt = 0;
+    this.#text = undefined;
+  }
+
+  number(): number {
+    return this.#numbers[this.#at++]!;
+  }
+
+  /** A number that V8 can keep unboxed when it is small, as most are. */
+  whole(): number {
+    const value = this.#numbers[this.#at++]!;
+    return value < 0x40000000 ? value | 0 : value;
+  }
+
+  text(): string {
+    const length = this.whole();
+    if (length === 0) return "";
+    this.#text ??= this.#core.takeText();
+    return this.#text.slice(this.#textAt, (this.#textAt += length));
+  }
+
+  #list(): number[] | undefined {
+    const length = this.whole();
+    if (length === 0) return undefined;
+    const list = new Array<number>(length);
+    for (let index = 0; index < length; index++) list[index] = this.number();
+    return list;
+  }
+
+  decision(stub: Stub): Result {
+    const result = new Result(
+      this.number() === 1,
+      this.whole(),
+      this.whole(),
+      this.number(),
+      this.whole() || undefined,
+      this.whole() || undefined,
+      this.whole(),
+      sources[this.whole()]!,
+      this.#tier(),
+      stub,
+    );
+    stub.receipt = this.#list();
+    return result;
+  }
+
+  #tier(): string {
+    const position = this.whole();
+    return position === 0 ? this.text() : this.#tiers[position - 1]!;
+  }
+
+  error(): RedisWallError {
+    const retryAfterMs = this.number();
+    const code = this.text();
+    const message = this.text();
+    return retryAfterMs ? new RedisWallUnavailableError(code, message, retryAfterMs) : new RedisWallError(code, message);
+  }
+
+  admission(stub: Stub): Admission {
+    const status = this.whole();
+    const delayMs = this.whole();
+    const headers: [string, string][] = [];
+    for (let count = this.whole(); count > 0; count--) headers.push([headerNames[this.whole()]!, this.text()]);
+    const body = this.text();
+    stub.trail = this.#list();
+    const row: Row = this.whole();
+    this.number();
+    return { status, delayMs, headers, body, result: row === Row.Decision ? this.decision(stub) : undefined };
+  }
+}
