@@ -1,0 +1,149 @@
+//! The core's answers, as Python values.
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use rediswall::bindings::{self, Gate, HEADER_NAMES, Outcome, Reply, Shared};
+use rediswall::{Decision, Error};
+
+/// The answer to a check.
+#[pyclass(frozen, module = "rediswall")]
+pub struct RateLimitResult(pub Decision);
+
+#[pymethods]
+impl RateLimitResult {
+    #[getter]
+    fn allowed(&self) -> bool {
+        self.0.allowed()
+    }
+
+    #[getter]
+    fn limit(&self) -> u64 {
+        self.0.limit()
+    }
+
+    #[getter]
+    fn remaining(&self) -> u64 {
+        self.0.remaining()
+    }
+
+    #[getter]
+    fn reset_at(&self) -> u64 {
+        self.0.verdict().reset_at
+    }
+
+    #[getter]
+    fn retry_after(&self) -> Option<u64> {
+        self.0.verdict().retry_after_secs()
+    }
+
+    #[getter]
+    fn retry_after_ms(&self) -> Option<u64> {
+        self.0.verdict().retry_after_ms()
+    }
+
+    #[getter]
+    fn delay_ms(&self) -> u64 {
+        self.0.verdict().delay
+    }
+
+    #[getter]
+    fn tier(&self) -> &str {
+        self.0.tier()
+    }
+
+    #[getter]
+    fn source(&self) -> &str {
+        self.0.source().as_str()
+    }
+
+    /// Seconds for `wait` to sleep.
+    fn _pause(&self, py: Python<'_>) -> PyResult<f64> {
+        Ok(self.0.verdict().pause().map_err(|error| exception(py, &error))? as f64 / 1000.0)
+    }
+
+    /// So that `if limiter.check(...)` means what it seems to.
+    fn __bool__(&self) -> bool {
+        self.0.allowed()
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        let names = [
+            "allowed",
+            "limit",
+            "remaining",
+            "reset_at",
+            "retry_after",
+            "retry_after_ms",
+            "delay_ms",
+            "tier",
+            "source",
+        ];
+        let fields = names.iter().map(|name| Ok(format!("{name}={}", this.getattr(name)?.repr()?)));
+        Ok(format!("RateLimitResult({})", fields.collect::<PyResult<Vec<_>>>()?.join(", ")))
+    }
+}
+
+/// What earlier limiters did to a request.
+#[pyclass(frozen, module = "rediswall._native")]
+pub struct Trail(pub bindings::Trail);
+
+/// Made without the GIL, and turned into Python values by the thread that waits for it.
+pub enum Answer {
+    Plain(Outcome),
+    Http(Reply, bindings::Trail, Option<Decision>),
+}
+
+impl Answer {
+    /// `trail` is present for an HTTP request.
+    #[inline]
+    pub fn new(
+        outcome: Outcome,
+        trail: Option<bindings::Trail>,
+        gate: Option<&Gate>,
+        shared: &Shared,
+    ) -> Self {
+        let (Some(mut trail), Some(gate), Some(result)) =
+            (trail, gate, outcome.as_ref().map(Option::as_ref).transpose())
+        else {
+            return Self::Plain(outcome);
+        };
+        match gate.reply(shared, result, &mut trail) {
+            Ok(reply) => Self::Http(reply, trail, outcome.ok().flatten()),
+            Err(error) => Self::Plain(Err(error)),
+        }
+    }
+
+    #[inline]
+    pub fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match self {
+            Self::Plain(Ok(decision)) => decision.map(RateLimitResult).into_py_any(py),
+            Self::Plain(Err(error)) => Err(exception(py, &error)),
+            Self::Http(reply, trail, decision) => {
+                let bytes = |text: &str| PyBytes::new(py, text.as_bytes());
+                let headers = reply
+                    .headers
+                    .iter()
+                    .map(|it| (bytes(&HEADER_NAMES[it.name].to_ascii_lowercase()), bytes(&it.value)));
+                let refusal = reply.refusal.as_ref().map(|refusal| (refusal.status, bytes(&refusal.body)));
+                (
+                    decision.map(RateLimitResult),
+                    headers.collect::<Vec<_>>(),
+                    refusal,
+                    reply.delay_ms,
+                    Trail(trail),
+                )
+                    .into_py_any(py)
+            }
+        }
+    }
+}
+
+#[cold]
+pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    let retry_after_ms = error.retry_after().map(|after| after.as_millis() as u64);
+    let made = py.import("rediswall._errors").and_then(|errors| {
+        errors.call_method1("from_core", (error.code(), error.to_string(), retry_after_ms))
+    });
+    made.map_or_else(|error| error, PyErr::from_value)
+}

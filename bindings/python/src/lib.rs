@@ -1,0 +1,243 @@
+//! The native half of the Python package. It translates values and decides nothing;
+//! `python/rediswall/_native.pyi` declares what it exports.
+
+mod answer;
+mod mailbox;
+mod process;
+mod value;
+
+use std::sync::mpsc::sync_channel;
+
+use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
+use rediswall::Error;
+use rediswall::bindings::{self, Client, Event, Gate, Input, Op, Query, Shared, Submitted};
+
+use crate::answer::{Answer, RateLimitResult, Trail, exception};
+use crate::mailbox::{Mailbox, Recipient, Waiter};
+use crate::process::PerProcess;
+use crate::value::Value;
+
+type Any<'py> = Bound<'py, PyAny>;
+
+/// A mailbox and a ticket, for a caller that will not block. Its operation then returns `...` if it has
+/// been queued, and waits for a `flush`.
+type Post<'py> = Option<(Bound<'py, Mailbox>, u64)>;
+
+/// One limiter.
+#[pyclass(frozen, weakref, module = "rediswall._native")]
+struct Core {
+    drivers: PerProcess,
+    /// Called with the kind, message and detail of each event.
+    listener: Py<PyAny>,
+}
+
+impl Core {
+    fn shared(&self) -> &Shared {
+        &self.drivers.original.shared
+    }
+
+    #[inline]
+    fn run(
+        &self,
+        py: Python<'_>,
+        op: Result<Op, Error>,
+        mut trail: Option<bindings::Trail>,
+        post: Post<'_>,
+    ) -> PyResult<Py<PyAny>> {
+        let op = op.map_err(|error| exception(py, &error))?;
+        self.drivers.with(|driver| {
+            let mut receiver = None;
+            let waiter = || {
+                let recipient = match &post {
+                    Some((mailbox, ticket)) => Recipient::Loop(mailbox.get().slot.clone(), *ticket),
+                    None => {
+                        let channel = sync_channel(1);
+                        receiver = Some(channel.1);
+                        Recipient::Thread(channel.0)
+                    }
+                };
+                Waiter { recipient, trail: trail.take() }
+            };
+            let answer = match (driver.submit(op, waiter), receiver) {
+                (Submitted::Done(outcome), _) => {
+                    Answer::new(outcome, trail, driver.courier.gate.as_deref(), &driver.shared)
+                }
+                (Submitted::Queued { .. }, None) => return Ok(py.Ellipsis()),
+                (Submitted::Queued { .. }, Some(receiver)) => {
+                    self.flush()?;
+                    py.detach(move || receiver.recv()).unwrap_or(Answer::Plain(Err(Error::Closed)))
+                }
+            };
+            if driver.shared.has_events() {
+                self.announce(py)?;
+            }
+            answer.into_python(py)
+        })
+    }
+
+    #[inline]
+    fn ask(
+        &self,
+        query: Query,
+        id: Any<'_>,
+        tier: Any<'_>,
+        cost: Any<'_>,
+        post: Post<'_>,
+    ) -> PyResult<Py<PyAny>> {
+        let py = id.py();
+        let op = Shared::id(&Value(id).shape())
+            .and_then(|id| self.shared().query(query, id, Some(&Value(tier)), Some(&Value(cost))));
+        self.run(py, op, None, post)
+    }
+}
+
+#[pymethods]
+impl Core {
+    #[new]
+    fn new(options: Any<'_>, middleware: bool, listener: Py<PyAny>) -> PyResult<Self> {
+        let (py, options) = (options.py(), Value(options));
+        let (gate, shared) = match middleware {
+            true => Gate::parse_with_limiter(&options, Client::Unsupported)
+                .map(|(gate, shared)| (Some(gate), shared)),
+            false => Shared::parse(&options, Client::Unsupported).map(|shared| (None, shared)),
+        }
+        .map_err(|error| exception(py, &error))?;
+        Ok(Self { drivers: PerProcess::new(shared, gate), listener })
+    }
+
+    fn check(&self, id: Any<'_>, tier: Any<'_>, cost: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(Query::Check, id, tier, cost, post)
+    }
+
+    fn peek(&self, id: Any<'_>, tier: Any<'_>, cost: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(Query::Peek, id, tier, cost, post)
+    }
+
+    fn charge(&self, id: Any<'_>, tier: Any<'_>, cost: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(Query::Charge, id, tier, cost, post)
+    }
+
+    /// A check for an HTTP request. `client` is what `identifier_fn` gave, the address, and X-Forwarded-For.
+    fn admit(
+        &self,
+        client: (Any<'_>, String, String),
+        tier: Any<'_>,
+        cost: Any<'_>,
+        trail: Option<Bound<'_, Trail>>,
+        post: Post<'_>,
+    ) -> PyResult<Py<PyAny>> {
+        let (py, (chosen, address, forwarded_for)) = (tier.py(), client);
+        let trail = trail.map(|trail| trail.get().0.clone()).unwrap_or_default();
+        let op = self.drivers.with(|driver| {
+            let shared = &driver.shared;
+            let id = match (Gate::chosen_id(&Value(chosen).shape())?, &driver.courier.gate) {
+                (None, Some(gate)) => gate.address_id(shared, &address, &forwarded_for),
+                (id, _) => id.ok_or(Error::Closed)?,
+            };
+            let mut op = shared.query(Query::Check, id, Some(&Value(tier)), Some(&Value(cost)))?;
+            trail.discount(shared, &mut op);
+            Ok(op)
+        });
+        self.run(py, op, Some(trail), post)
+    }
+
+    fn refund(&self, result: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+        let receipt = result.cast::<RateLimitResult>().map_err(|_| Shared::not_a_receipt());
+        match receipt.and_then(|receipt| self.shared().refund(&receipt.get().0)).transpose() {
+            Some(op) => self.run(result.py(), op, None, post),
+            None => Ok(result.py().None()),
+        }
+    }
+
+    fn block(&self, id: Any<'_>, duration_ms: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+        let py = id.py();
+        self.run(
+            py,
+            Shared::id(&Value(id).shape()).and_then(|id| self.shared().block(id, &Value(duration_ms))),
+            None,
+            post,
+        )
+    }
+
+    fn reset(&self, id: Any<'_>, tier: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+        let py = id.py();
+        self.run(
+            py,
+            Shared::id(&Value(id).shape()).and_then(|id| self.shared().reset(id, Some(&Value(tier)))),
+            None,
+            post,
+        )
+    }
+
+    fn flush(&self) -> PyResult<()> {
+        self.drivers.with(|driver| {
+            let runtime = if driver.is_running() { None } else { Some(process::runtime()?) };
+            driver.flush(|| runtime);
+            Ok(())
+        })
+    }
+
+    /// Passes waiting events to the listener.
+    fn announce(&self, py: Python<'_>) -> PyResult<()> {
+        for event in self.drivers.with(|driver| driver.shared.take_events()) {
+            let (kind, detail) = match &event {
+                Event::CircuitOpen(circuit) => ("on_circuit_open", self.shared().to_json(circuit)),
+                Event::CircuitClose(circuit) => ("on_circuit_close", self.shared().to_json(circuit)),
+                Event::Problem(problem) => ("problem", problem.code.into()),
+                Event::Warning(_) => ("warning", String::new()),
+            };
+            self.listener.call1(py, (kind, event.message(), detail))?;
+        }
+        Ok(())
+    }
+
+    /// As JSON.
+    fn stats(&self) -> String {
+        self.shared().to_json(&self.drivers.with(|driver| driver.stats()))
+    }
+
+    /// Blocks until the operations under way are done.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.drivers.with(|driver| {
+            driver.close();
+            if driver.is_running() {
+                let runtime = process::runtime()?;
+                py.detach(|| runtime.block_on(driver.stopped()));
+            }
+            Ok(())
+        })
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.listener)
+    }
+}
+
+#[pyfunction]
+fn identify_address(address: Any<'_>, ipv6_subnet: Any<'_>) -> PyResult<String> {
+    let py = address.py();
+    Gate::identify_address(&Value(address), &Value(ipv6_subnet)).map_err(|error| exception(py, &error))
+}
+
+#[pyfunction]
+fn prometheus(cores: Vec<Bound<'_, Core>>) -> String {
+    rediswall::prometheus(
+        &cores.iter().map(|core| core.get().drivers.with(|driver| driver.stats())).collect::<Vec<_>>(),
+    )
+}
+
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Core>()?;
+    module.add_class::<Mailbox>()?;
+    module.add_class::<RateLimitResult>()?;
+    module.add_class::<Trail>()?;
+    module.add_function(wrap_pyfunction!(identify_address, module)?)?;
+    module.add_function(wrap_pyfunction!(prometheus, module)?)?;
+    let tiers =
+        rediswall::DEFAULT_TIERS.map(|(name, limit, window)| (name, limit, window.as_millis() as u64));
+    module.add("DEFAULT_TIERS", tiers)?;
+    module.add("JSON_TYPE", bindings::JSON)?;
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))
+}

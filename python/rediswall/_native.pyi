@@ -1,0 +1,85 @@
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, final
+
+from typing_extensions import Self
+
+__all__ = [
+    "DEFAULT_TIERS",
+    "JSON_TYPE",
+    "VERSION",
+    "Core",
+    "Mailbox",
+    "RateLimitResult",
+    "Trail",
+    "identify_address",
+    "prometheus",
+]
+
+DEFAULT_TIERS: list[tuple[str, int, int]]
+JSON_TYPE: str
+VERSION: str
+
+_Post: TypeAlias = tuple[Mailbox, int] | None
+
+@final
+class RateLimitResult:
+    """The answer to a check. It is true if the check was allowed."""
+
+    @property
+    def allowed(self) -> bool:
+        """Whether the caller may go ahead, after `delay_ms`."""
+    @property
+    def limit(self) -> int:
+        """The limit that denied, or else the one closest to denying."""
+    @property
+    def remaining(self) -> int:
+        """How many more checks of cost 1 would pass now."""
+    @property
+    def reset_at(self) -> int:
+        """In unix ms: on a denial when a retry succeeds, otherwise when quota next returns."""
+    @property
+    def retry_after(self) -> int | None:
+        """Seconds until a denied check would pass, rounded up. None if it never can."""
+    @property
+    def retry_after_ms(self) -> int | None: ...
+    @property
+    def delay_ms(self) -> int:
+        """How long a leaky bucket wants this request to wait. Zero for other strategies."""
+    @property
+    def tier(self) -> str: ...
+    @property
+    def source(self) -> Literal["redis", "cache", "fallback", "memory"]: ...
+    def _pause(self) -> float: ...
+    def __bool__(self) -> bool: ...
+
+@final
+class Trail: ...
+
+@final
+class Mailbox:
+    def __new__(cls) -> Self: ...
+    def fileno(self) -> int: ...
+    def receive(self, block: bool) -> None: ...
+    def take(self) -> tuple[list[tuple[int, Any, bool]], bool]: ...
+
+@final
+class Core:
+    def __new__(
+        cls, options: Mapping[str, object], middleware: bool, listener: Callable[[str, str, str], None]
+    ) -> Self: ...
+    def check(self, id: object, tier: object, cost: object, post: _Post) -> Any: ...
+    def peek(self, id: object, tier: object, cost: object, post: _Post) -> Any: ...
+    def charge(self, id: object, tier: object, cost: object, post: _Post) -> Any: ...
+    def admit(
+        self, client: tuple[object, str, str], tier: object, cost: object, trail: Trail | None, post: _Post
+    ) -> Any: ...
+    def refund(self, result: object, post: _Post) -> Any: ...
+    def block(self, id: object, duration_ms: object, post: _Post) -> Any: ...
+    def reset(self, id: object, tier: object, post: _Post) -> Any: ...
+    def flush(self) -> None: ...
+    def announce(self) -> None: ...
+    def stats(self) -> str: ...
+    def close(self) -> None: ...
+
+def identify_address(address: object, ipv6_subnet: object) -> str: ...
+def prometheus(cores: Sequence[Core]) -> str: ...

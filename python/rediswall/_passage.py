@@ -1,0 +1,94 @@
+"""One request's way through any number of limiters."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any, NamedTuple
+
+from ._native import Trail
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+ASGIApp = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+_ENDS = ("http.response.body", "http.response.pathsend", "websocket.http.response.body", "websocket.accept")
+# A hang-up is seen only by reading, so this much of a held request's body may be kept in memory.
+_READ_AHEAD = 1 << 20
+
+
+class Response(NamedTuple):
+    """What `refund_if` is shown of a finished response."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+
+
+class Passage:
+    """Stands between the server and the application, and is found at `scope["rediswall"]`."""
+
+    __slots__ = ("_ahead", "_receive", "_response", "_send", "headers", "on_finish", "trail")
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.trail: Trail | None = None
+        self.headers: dict[bytes, bytes] = {}
+        self.on_finish: list[Callable[[Response], Awaitable[None]]] = []
+        self._receive = receive
+        self._send = send
+        self._response: Response | None = None
+        self._ahead: deque[asyncio.Future[Message]] | None = None
+        scope["rediswall"] = self
+
+    def receive(self) -> Awaitable[Message]:
+        return self._ahead.popleft() if self._ahead else self._receive()
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"]
+        if kind in _STARTS:
+            headers = [*message.get("headers", ()), *self.headers.items()]
+            message = {**message, "headers": headers}
+            self._response = Response(message.get("status", 101), headers) if self.on_finish else None
+        await self._send(message)
+        if self._response and kind in _ENDS and not message.get("more_body"):
+            for settle in self.on_finish:
+                await settle(self._response)
+
+    async def hold(self, seconds: float) -> bool:
+        """Waits for a leaky bucket. False if the client hangs up first."""
+        ahead = self._ahead = self._ahead or deque()
+        timer = asyncio.ensure_future(asyncio.sleep(seconds))
+        size = 0
+        try:
+            while size < _READ_AHEAD and not timer.done():
+                if not ahead or ahead[-1].done():
+                    ahead.append(asyncio.ensure_future(self._receive()))
+                reading = ahead[-1]
+                await asyncio.wait((timer, reading), return_when=asyncio.FIRST_COMPLETED)
+                if reading.done():
+                    if reading.result()["type"].endswith(".disconnect"):
+                        return False
+                    size += len(reading.result().get("body", b"")) + 1024
+            await timer
+        finally:
+            timer.cancel()
+        return True
+
+    def end(self) -> None:
+        for reading in self._ahead or ():
+            reading.cancel()
+
+
+async def enter(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Calls `app` with a passage in its scope, which is a new one unless an outer limiter made it."""
+    if "rediswall" in scope:
+        return await app(scope, receive, send)
+    passage = Passage(scope, receive, send)
+    try:
+        await app(scope, passage.receive, passage.send)
+    finally:
+        passage.end()
+        del scope["rediswall"]

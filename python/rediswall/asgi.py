@@ -1,0 +1,144 @@
+"""Middleware for any ASGI application."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from ._errors import ConfigError
+from ._limiter import AsyncLimiter
+from ._native import JSON_TYPE, RateLimitResult
+from ._passage import ASGIApp, Passage, Receive, Response, Scope, Send, enter
+from ._types import Identifier, LimiterOptions, TierChoice
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["MiddlewareOptions", "RedisWall", "RedisWallMiddleware", "Response"]
+
+_T = TypeVar("_T")
+_MaybeAsync = _T | Awaitable[_T]
+
+
+class MiddlewareOptions(LimiterOptions, total=False):
+    """Callbacks take the ASGI scope, and may be sync or async. Sync ones run on the event loop."""
+
+    tier_fn: Callable[[Scope], _MaybeAsync[TierChoice]]
+    """A request's tier. None means `default_tier`."""
+    identifier_fn: Callable[[Scope], _MaybeAsync[Identifier | None]]
+    """Who a request belongs to. None means its address."""
+    cost_fn: Callable[[Scope], _MaybeAsync[int | None]]
+    """What a request costs. None means 1."""
+    skip: Callable[[Scope], _MaybeAsync[bool]]
+    """Which requests pass without being counted."""
+    refund_if: Callable[[Scope, Response], _MaybeAsync[bool]]
+    """Which finished responses get their request's cost back."""
+    handler: Callable[[Scope, RateLimitResult], _MaybeAsync[ASGIApp | None]]
+    """Gives the response to a denial, such as a Starlette `Response`. None lets the request through."""
+    on_limit_reached: Callable[[Scope, RateLimitResult], object]
+    """Called for each denial, and in shadow mode for each that would have been one."""
+    headers: Literal["legacy", "draft-8", "both", False]
+    """Which headers responses carry. The default is "legacy", or none in shadow mode."""
+    ipv6_subnet: int
+    """How many leading bits of an IPv6 address identify a client. The default is 56."""
+    shadow: bool
+    """Count and report, but never deny or delay."""
+
+
+class _MiddlewareLimiter(AsyncLimiter):
+    _is_middleware = True
+
+
+async def _call(callback: Callable[..., Any], *args: object) -> Any:
+    value = callback(*args)
+    return await value if inspect.isawaitable(value) else value
+
+
+async def _refuse(status: int, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    kind = "http.response"
+    if scope["type"] == "websocket":
+        if "websocket.http.response" not in (scope.get("extensions") or {}):
+            return await send({"type": "websocket.close", "code": 1013})
+        kind = "websocket.http.response"
+    headers = [(b"content-type", JSON_TYPE.encode()), (b"content-length", b"%d" % len(body))]
+    await send({"type": f"{kind}.start", "status": status, "headers": headers})
+    await send({"type": f"{kind}.body", "body": body})
+
+
+async def _drop(scope: Scope, receive: Receive, send: Send) -> None:
+    """Nobody is left to read this, but outer middleware expects a response."""
+    if scope["type"] == "http":
+        await _refuse(499, b"", scope, receive, send)
+
+
+class RedisWall:
+    """A limiter and its HTTP options. Build one yourself to reach `limiter`, or to share it."""
+
+    def __init__(self, **options: Unpack[MiddlewareOptions]) -> None:
+        untyped: dict[str, Any] = dict(options)
+        self.limiter: AsyncLimiter = _MiddlewareLimiter(**untyped)
+        """The limiter behind this wall."""
+        self._options = options
+
+    async def _admit(self, scope: Scope) -> ASGIApp | None:
+        """Decides a request. Returns what is to answer it in the application's place, if anything."""
+        option, limiter = self._options.get, self.limiter
+        if (skip := option("skip")) and await _call(skip, scope):
+            return None
+        chosen = (resolve_id := option("identifier_fn")) and await _call(resolve_id, scope)
+        tier = (resolve_tier := option("tier_fn")) and await _call(resolve_tier, scope)
+        cost = (resolve_cost := option("cost_fn")) and await _call(resolve_cost, scope)
+        address = (scope.get("client") or ("",))[0] or ""
+        forwarded = [value for name, value in scope["headers"] if name == b"x-forwarded-for"]
+        client = (chosen, address, b",".join(forwarded).decode("latin-1"))
+
+        passage: Passage = scope["rediswall"]
+        answer = await limiter._run(limiter._core.admit, client, tier, cost, passage.trail)
+        result, headers, refusal, delay_ms, passage.trail = answer
+        passage.headers.update(headers)
+        if result is not None:
+            scope.setdefault("state", {})["rate_limit"] = result
+            if not result.allowed:
+                limiter._reporter.notify("on_limit_reached", option("on_limit_reached"), scope, result)
+            elif option("refund_if"):
+                passage.on_finish.append(partial(self._settle, scope, result))
+        if refusal is None:
+            return _drop if delay_ms and not await passage.hold(delay_ms / 1000) else None
+        if result is not None and (handler := option("handler")):
+            custom: ASGIApp | None = await _call(handler, scope, result)
+            return custom
+        return partial(_refuse, *refusal)
+
+    async def _settle(self, scope: Scope, result: RateLimitResult, response: Response) -> None:
+        try:
+            if await _call(self._options["refund_if"], scope, response):
+                await self.limiter.refund(result)
+        except Exception as cause:
+            self.limiter._reporter.failed("refund_if", cause)
+
+
+class RedisWallMiddleware:
+    """Limits every HTTP request and WebSocket handshake that reaches `app`.
+
+    Give it the options, or a `wall` that holds them. Handlers find the result at
+    `scope["state"]["rate_limit"]`, which in Starlette and FastAPI is `request.state.rate_limit`.
+    """
+
+    def __init__(self, app: ASGIApp, wall: RedisWall | None = None, **options: Unpack[MiddlewareOptions]) -> None:
+        if wall and options:
+            raise ConfigError(f"wall takes the place of all other options; got {min(options)} too", "INVALID_CONFIG")
+        self.app = app
+        self._wall = wall or RedisWall(**options)
+        self.limiter = self._wall.limiter
+        """The limiter behind this middleware."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] in ("http", "websocket"):
+            await enter(self._guard, scope, receive, send)
+        else:
+            await self.app(scope, receive, send)
+
+    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (await self._wall._admit(scope) or self.app)(scope, receive, send)
