@@ -122,7 +122,10 @@ async fn a_callback_that_panics_changes_no_answer() {
 fn the_memory_limiter_is_exact_across_threads() {
     let limiter = builder(1000).build_memory().unwrap();
     let admit = || (0..600).filter(|_| limiter.check("a").unwrap().allowed()).count();
-    let total: usize = std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(admit)).map(|it| it.join().unwrap())).iter().sum();
+    let total: usize =
+        std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(admit)).map(|it| it.join().unwrap()))
+            .iter()
+            .sum();
     assert_eq!(total, 1000);
     assert!(rediswall::prometheus(&[limiter.stats()]).contains(r#"outcome="denied",source="memory"} 1400"#));
 }
@@ -133,9 +136,15 @@ fn bad_input_is_refused_and_changes_no_counter() {
     let (sub_millisecond, bursty) = (Tier::new(1, Duration::from_micros(1500)), Tier::new(1, DAY).burst(2));
     let cases = [
         (Ask::new(""), "the identifier must be non-empty"),
-        (Ask::new("a").cost(u64::MAX), "cost must be a whole number from 0 to 1000000000000; got 18446744073709551615"),
+        (
+            Ask::new("a").cost(u64::MAX),
+            "cost must be a whole number from 0 to 1000000000000; got 18446744073709551615",
+        ),
         (Ask::new("a").tier("gold"), r#"tier must be one of "t", or a tier object; got "gold""#),
-        (Ask::new("a").tier(&sub_millisecond), "tier.window_ms must be a whole number from 1 to 34560000000; got 1.5"),
+        (
+            Ask::new("a").tier(&sub_millisecond),
+            "tier.window_ms must be a whole number from 1 to 34560000000; got 1.5",
+        ),
         (Ask::new("a").tier(&bursty), "tier.burst must be left out with sliding-window"),
     ];
     for (ask, message) in cases {

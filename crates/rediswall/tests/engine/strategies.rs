@@ -192,7 +192,8 @@ fn callers_whose_clocks_are_ten_seconds_apart_gain_nothing() {
     let server = Server::start();
     for strategy in STRATEGIES {
         let options = options(strategy, json!({ "limit": 1, "windowMs": 9_000 }));
-        let [mut slow, mut fast] = [(); 2].map(|()| Rig::new(Some(&server), options.clone()).with_time(&server));
+        let [mut slow, mut fast] =
+            [(); 2].map(|()| Rig::new(Some(&server), options.clone()).with_time(&server));
         fast.now.unix_ms += 10_000;
         let (first, second) = (slow.check("a"), fast.check("a"));
         let same_window = first.verdict().at / 9_000 == second.verdict().at / 9_000;

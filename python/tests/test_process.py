@@ -1,0 +1,71 @@
+import subprocess
+import sys
+import textwrap
+
+import httpx
+from conftest import free_port, options, wait_for_port
+
+
+def preamble(url, limit):
+    return f"import asyncio, os, threading\nfrom rediswall import *\noptions = {options(limit, url)!r}\n"
+
+
+def run(url, source):
+    program = preamble(url, 100) + textwrap.dedent(source)
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def test_limiters_that_were_used_before_a_fork_work_on_both_sides(server):
+    source = """
+        blocking, other = Limiter(**options), AsyncLimiter(**options)
+        def both():
+            for result in blocking.check("a"), asyncio.run(other.check("a")):
+                print(result.source, result.remaining, flush=True)
+        both()
+        if os.fork():
+            os.wait()
+        both()
+    """
+    assert run(server.url, source) == [word for left in range(99, 93, -1) for word in ("redis", str(left))]
+
+
+def test_the_interpreter_exits_cleanly_with_checks_in_flight(server):
+    source = """
+        blocking, other = Limiter(**options), AsyncLimiter(**options)
+        def spin():
+            while True:
+                blocking.check("a")
+        for _ in range(4):
+            threading.Thread(target=spin, daemon=True).start()
+        async def abandon():
+            tasks = [asyncio.create_task(other.check(n + 1)) for n in range(2000)]
+            await tasks[0]
+        asyncio.run(abandon())
+        print("done")
+    """
+    assert run(server.url, source) == ["done"]
+
+
+def test_gunicorn_workers_share_a_preloaded_limiter(server, tmp_path):
+    app = """
+        limiter = Limiter(**options)
+        limiter.check("a")
+        def app(environ, start_response):
+            result = limiter.check("a")
+            start_response("200 OK" if result else "429 Too Many Requests", [])
+            return [result.source.encode()]
+    """
+    (tmp_path / "service.py").write_text(preamble(server.url, 21) + textwrap.dedent(app))
+    port = free_port()
+    command = [sys.executable, "-m", "gunicorn", "--preload", "-w", "3", "-b", f"127.0.0.1:{port}", "service:app"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as gunicorn:
+        try:
+            wait_for_port(port)
+            with httpx.Client(trust_env=False) as client:
+                responses = [client.get(f"http://127.0.0.1:{port}") for _ in range(30)]
+        finally:
+            gunicorn.terminate()
+    assert [(it.status_code, it.text) for it in responses] == [(200, "redis")] * 20 + [(429, "redis")] * 10

@@ -1,0 +1,116 @@
+// Sentinel, Cluster and proxies, through every client. The limit is 100 throughout.
+
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { everyClient, fallback, people, redis, reportedOnce } from "./support/faults.mjs";
+import { startRelay } from "./support/relay.mjs";
+import { startCluster, startRedis, startSentinel, startTwemproxy, until } from "./support/servers.mjs";
+import { CLIENTS, STRATEGIES, Worker } from "./support/worker.mjs";
+
+const PATIENT = { timeoutMs: 5000 };
+
+/** Three processes meet the identifiers in different orders, so any that shared a call wrongly would split. */
+async function assertExact(start, target) {
+  const workers = await Promise.all([0, 1, 2].map(() => start(target, PATIENT)));
+  let admitted = 0;
+  for (let round = 0; round < 6; round++) {
+    const order = (shift) => people(40).map((_, n, all) => all[(n + 7 * shift + round) % 40]);
+    for (const load of await Promise.all(workers.map((worker, shift) => worker.load(order(shift), 7)))) {
+      assert.equal(load.from, "redis");
+      admitted += load.admitted;
+    }
+  }
+  assert.equal(admitted, 40 * 100);
+  for (const worker of workers) assert.deepEqual(await worker.events(), []);
+}
+
+everyClient("Sentinel promotes the replica of a dead primary", async (t, start) => {
+  const { primary, replica, target } = await startSentinel(t);
+  const worker = await start(target);
+  await worker.recovered();
+  assert.deepEqual(await worker.load("a", 10), redis(10));
+  await primary.kill();
+  assert.deepEqual(await worker.load("a", 30), fallback(30));
+  await worker.recovered();
+  assert.equal(await worker.remaining("a"), 60);
+  assert.equal((await replica.call("KEYS", "*{a}")).length, 1);
+  await reportedOnce(worker, "CONNECTION", "TIMEOUT");
+});
+
+everyClient("a Cluster stays exact through a slot migration and a dead shard", async (t, start, client) => {
+  const { nodes, ownerOf, slotOf, target } = await startCluster(t);
+  const strategy = STRATEGIES[CLIENTS.indexOf(client)];
+  await assertExact(start, target);
+  const worker = await start(target, { strategy, name: "n" });
+  await worker.recovered();
+
+  const [slot, from] = [await slotOf("moving"), await ownerOf("moving")];
+  const to = nodes.find((node) => node !== from);
+  const [fromId, toId] = [await from.call("CLUSTER", "MYID"), await to.call("CLUSTER", "MYID")];
+  for (const step of [
+    () => to.call("CLUSTER", "SETSLOT", slot, "IMPORTING", fromId),
+    () => from.call("CLUSTER", "SETSLOT", slot, "MIGRATING", toId),
+    async () => from.call("MIGRATE", "127.0.0.1", to.port, (await from.call("KEYS", "*{moving}"))[0], 0, 5000),
+    () => to.call("CLUSTER", "SETSLOT", slot, "NODE", toId),
+    () => from.call("CLUSTER", "SETSLOT", slot, "NODE", toId),
+  ]) {
+    await step();
+    assert.deepEqual(await worker.load("moving", 15), redis(15));
+  }
+  assert.deepEqual(await worker.load("moving", 50), redis(25));
+  assert.deepEqual(await worker.events(), []);
+
+  const owners = await Promise.all(people(60).map(ownerOf));
+  const [lost, kept] = [true, false].map((isLost) => people(60).filter((_, n) => (owners[n] === nodes[1]) === isLost));
+  assert.deepEqual(await worker.load(people(60), 40), redis(2400));
+  nodes[1].freeze();
+  assert.deepEqual(await worker.load(people(60), 20), { admitted: 1200, from: "fallback,redis" });
+  assert.deepEqual(await worker.load(kept, 20), redis(kept.length * 20));
+  assert.deepEqual(await worker.load(lost, 20), fallback(lost.length * 20));
+  nodes[1].thaw();
+  await reportedOnce(worker, "TIMEOUT");
+  assert.deepEqual([await worker.remaining(lost[0]), await worker.remaining(kept[0])], [20, 20]);
+
+  await nodes[1].kill();
+  assert.deepEqual(await worker.load(lost, 30), fallback(lost.length * 20));
+  assert.deepEqual(await worker.load(kept, 30), redis(kept.length * 20));
+});
+
+everyClient("Twemproxy spreads identifiers over two shards", async (t, start) => {
+  const { shards, target } = await startTwemproxy(t);
+  await assertExact(start, target);
+  const counts = await Promise.all(shards.map(async (shard) => (await shard.call("KEYS", "*{user-*")).length));
+  assert.ok(counts[0] > 0 && counts[1] > 0 && counts[0] + counts[1] === 40, `${counts}`);
+});
+
+everyClient("an ordinary endpoint answers CROSSSLOT", async (t, start) => {
+  const server = await startRedis(t, "cluster-enabled yes");
+  await server.call("CLUSTER", "ADDSLOTS", ...Array.from({ length: 16_384 }, (_, slot) => slot));
+  await until(async () => (await server.call("CLUSTER", "INFO")).includes("cluster_state:ok"));
+  await assertExact(start, server.target);
+});
+
+everyClient("a reconnect leads to a proxy where there was one server", async (t, start) => {
+  const { shards, target } = await startTwemproxy(t);
+  const relay = await startRelay(t, (await startRedis(t)).port);
+  const worker = await start({ ...relay.target, proxy: true }, PATIENT);
+  for (let round = 0; round < 5; round++) await worker.load(["x", "y", "z"]);
+  relay.port = target.port;
+  relay.cut();
+  await worker.recovered();
+  for (const ids of [people(40), people(40).reverse(), people(40)]) assert.deepEqual(await worker.load(ids), redis(40));
+  const keys = await Promise.all(shards.map((shard) => shard.call("KEYS", "*{user-*")));
+  assert.equal(keys.flat().length, 40);
+});
+
+for (const client of ["ioredis", "ioredis5", "node-redis"]) {
+  test(`the keyPrefix of ${client} is applied once`, async (t) => {
+    const [server, cluster] = await Promise.all([startRedis(t), startCluster(t)]);
+    for (const [target, nodes] of [[server.target, [server]], [cluster.target, cluster.nodes]]) {
+      const worker = await Worker.start(t, client, { ...target, keyPrefix: "app:" }, { name: "n", ...PATIENT });
+      for (const admitted of [600, 400]) assert.deepEqual(await worker.load(people(10), 60), redis(admitted));
+      const keys = await Promise.all(nodes.map((node) => node.call("KEYS", "*{user-*")));
+      assert.deepEqual(keys.flat().sort(), people(10).map((id) => `app:rw:n:s{${id}}`));
+    }
+  });
+}
