@@ -49,10 +49,13 @@ local function last_expiry()
   return latest
 end
 
--- The value to store, and when it expires.
+-- The value to store, and how long to keep it.
 local function serialize()
-  local value, latest = '', last_expiry()
-  for _, record in pairs(counters) do value = value .. record end
+  local value, latest = '', max(blocked, reset_until)
+  for span, record in pairs(counters) do
+    local expires, period = expiries[span], period_of(span)
+    value, latest = value .. record, max(latest, expires - expires % period + period)
+  end
   if blocked > 0 then value = value .. pack(NOTE, BLOCK, blocked, 0, 0) end
   if reset_until > 0 then value = value .. pack(NOTE, RESET, reset_until, 0, 0) end
   if applied then

@@ -19,7 +19,7 @@ for index = 1, tier_count do
     span, limit, burst, max_delay, block, slowest, weight, at = read('<ddddddB', program, at)
     rules[position] = {
       window = span, limit = limit, burst = burst, max_delay = max_delay,
-      block = block, slowest = slowest, weight = weight,
+      block = block, slowest = slowest, weight = weight, period = period_of(span),
     }
   end
   local only = count == 1 and rules[1]
@@ -35,9 +35,9 @@ local function fitting(units, cost, count)
 end
 
 local function commit(slot)
-  local value, expires = serialize()
+  local value, kept_until = serialize()
   if value == '' then return end
-  store(value, values[slot], expires)
+  store(value, values[slot], kept_until)
   values[slot] = value
 end
 
@@ -126,7 +126,8 @@ local function run()
       if admitted * cost > 0 then
         spend(rule, admitted * cost)
         local record, expires = save(rule)
-        store(record, value, expires, lasted)
+        local period_start = expires - expires % rule.period
+        store(record, value, not (lasted and lasted >= period_start) and period_start + rule.period)
         values[slot] = record
       end
       replies[step + 1] = reply

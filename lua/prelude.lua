@@ -41,17 +41,20 @@ local function muldiv(a, b, c, d)
   return quotient + (a - low) / d * b, rest
 end
 
--- Keys outlive their usage a little, and by more when callers' clocks may disagree. Formatting a
--- number is dear in Lua, so lifetimes are whole seconds and their text is reused.
-local grace = timed and 2000 or 61000
+-- Setting a key's expiry costs as much as writing it. So a key is kept to the end of the period, about a
+-- sixteenth of its window, in which its usage expires, and most writes can leave the expiry alone.
+local function period_of(span)
+  return span < 16000 and 1000 or span > 960000 and 60000 or floor(span / 16)
+end
+
+-- The text for EX. Formatting a number is dear, so it is reused. Callers' clocks may disagree, so
+-- without Redis's own a key is kept a minute longer.
 local lifetimes = {}
-local function lifetime(expires)
-  local span = expires - now + grace
-  span = span - span % 1000
-  local text = lifetimes[span]
+local function lifetime(kept_until)
+  local text = lifetimes[kept_until]
   if not text then
-    text = string.format('%d', max(span / 1000, 1))
-    lifetimes[span] = text
+    text = string.format('%d', max((kept_until - now) / 1000, 0) + (timed and 1 or 61))
+    lifetimes[kept_until] = text
   end
   return text
 end
@@ -65,15 +68,15 @@ local function fetch()
   return call('MGET', unpack(KEYS))
 end
 
--- `lasted` is when the previous value would have expired, if that is known.
-local function store(value, exists, expires, lasted)
-  if not exists then
-    -- MGET shows a key of another type as missing. NX keeps us from overwriting it.
-    if not call('SET', key, value, 'NX', 'EX', lifetime(expires)) then error(FOREIGN, 0) end
-  elseif expires == lasted then
-    call('SET', key, value, 'KEEPTTL')
-  else
-    call('SET', key, value, 'EX', lifetime(expires))
+-- Without `kept_until`, the key keeps its expiry and held a lone counter before as well.
+local function store(value, exists, kept_until)
+  if not kept_until then
+    call('SETRANGE', key, '0', value)
+  elseif exists then
+    call('SET', key, value, 'EX', lifetime(kept_until))
+  elseif not call('SET', key, value, 'NX', 'EX', lifetime(kept_until)) then
+    -- MGET shows a key of another type as missing. NX has kept us from overwriting it.
+    error(FOREIGN, 0)
   end
 end
 

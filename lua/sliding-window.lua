@@ -5,7 +5,8 @@
 -- neither on a check's cost nor, beyond a logarithm, on how many entries there are or expire.
 -- Totals are stored relative to their page's base, and wrap at 2^48.
 
-local FORMAT = '<BI5I4I6I6I6I6I6I5I4I4Hc0'
+local FORMAT = '<BI5I4I6I6I6I6I6I5I4I4H'
+local WITH_TAIL = FORMAT .. 'c0'
 local HEAD = 55 -- bytes before the tail
 local ENTRY = 12
 local PAGE = 41 -- entries; with its base and Redis's header a page fills a 512-byte allocation
@@ -26,10 +27,9 @@ function fetch()
   return values
 end
 
-function store(value, _, expires, lasted)
+function store(value, _, kept_until)
   call('HSET', key, 'v', value)
-  -- The grace covers the rest of the second in which the key was last given its lifetime.
-  if not lasted or expires - expires % 1000 > lasted then call('EXPIRE', key, lifetime(expires)) end
+  if kept_until then call('EXPIRE', key, lifetime(kept_until)) end
 end
 
 local function field(number) return pack('<I5I4', window, number) end
@@ -97,7 +97,7 @@ end
 
 function load(record)
   tag, window, epoch, newest, oldest, used, gone, base, first, swept, last, tail =
-    read(FORMAT, record)
+    read(WITH_TAIL, record)
   cached_number = nil
   return newest + window
 end
@@ -177,8 +177,9 @@ function save()
     call('HDEL', key, unpack(fields))
     swept = swept + #fields
   end
-  return pack(FORMAT, COUNTER, window, epoch, newest, oldest, used, gone, base, first, swept, last, #tail, tail),
-    newest + window
+  -- Joined rather than packed, since packing copies a string a byte at a time.
+  local head = pack(FORMAT, COUNTER, window, epoch, newest, oldest, used, gone, base, first, swept, last, #tail)
+  return head .. tail, newest + window
 end
 
 -- Enough of the log to answer from: its ends, and when the oldest `short` units will have left.

@@ -75,7 +75,7 @@ const CAUSES: [(&str, &str); 12] = [
     ("WRONGPASS", "AUTH"),
     ("NOAUTH", "AUTH"),
     ("AUTH ", "AUTH"),
-    ("authentication", "AUTH"),
+    ("authenticat", "AUTH"),
     ("NOPERM", "NO_PERMISSION"),
     ("can't run this command", "NO_PERMISSION"),
     ("ACL failure", "NO_PERMISSION"),

@@ -93,7 +93,12 @@ impl Target {
             }
         }
         let nodes: Result<Vec<_>, _> = urls.into_iter().map(Url::into_connection_info).collect();
-        let nodes = nodes.map_err(refused)?;
+        // Twemproxy hangs up on the CLIENT SETINFO that would otherwise open each connection.
+        let quiet = |node: ConnectionInfo| {
+            let settings = node.redis_settings().clone().set_skip_set_lib_name();
+            node.set_redis_settings(settings)
+        };
+        let nodes: Vec<_> = nodes.map_err(refused)?.into_iter().map(quiet).collect();
         if nodes[0].redis_settings().db() < 0 {
             return Err(invalid("Invalid database number"));
         }

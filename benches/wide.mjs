@@ -1,0 +1,76 @@
+// Every operation, option and kind of traffic, to find whatever is slow. These have no targets.
+
+import { startRelay } from "../tests/support/relay.mjs";
+import { absentRedis, startCluster, startRedis } from "../tests/support/servers.mjs";
+import { DAY, STRATEGIES } from "../tests/support/worker.mjs";
+import { nodePeers, pythonPeers, rustPeers } from "./targets.mjs";
+
+const plain = { "plain check": { peer: true } };
+const OPERATIONS = {
+  ...plain,
+  "varied costs": { op: "cost" },
+  "two limits": { op: "limits" },
+  "tier object": { op: "tier" },
+  peek: { op: "peek" },
+  charge: { op: "charge" },
+  "check, then refund": { op: "refund" },
+};
+const pair = { "fixed-window": { strategy: "fixed-window" }, "sliding-window": {} };
+const peers = { node: nodePeers(), python: pythonPeers, rust: rustPeers };
+const inFlight = (language) => (language === "python" ? 64 : 256);
+
+async function distant(scope) {
+  const relay = Object.assign(await startRelay(scope, (await startRedis(scope)).port), { replyDelayMs: 1 });
+  return { target: relay.target, url: `redis://127.0.0.1:${relay.target.port}` };
+}
+
+async function cluster(scope) {
+  const { target } = await startCluster(scope);
+  return { target, url: `redis+cluster://127.0.0.1:${target.cluster[0]}` };
+}
+
+async function dead(scope) {
+  const { target, url } = await absentRedis(scope);
+  return { target, url };
+}
+
+const perLanguage = (language) =>
+  [
+    ...["sliding-window", "token-bucket"].map((strategy) => ({ title: `operations, ${strategy}`, shared: { strategy }, contenders: OPERATIONS })),
+    { title: "a million identifiers", shared: { ids: 1e6 }, contenders: { ...peers[language], ...pair } },
+    { title: "1 ms of added round trip", backend: distant, contenders: { ...peers[language], ...pair } },
+    {
+      title: "without Redis",
+      backend: dead,
+      shared: { client: "url" },
+      contenders: { "memory://": { peer: true, url: "memory://" }, "the fallback": { withoutRedis: true } },
+    },
+  ].map((it) => ({ ...it, language, title: `${language}: ${it.title}`, shared: { inFlight: inFlight(language), ...it.shared } }));
+
+const adapters = Object.entries({ fastify: "node", koa: "node", hono: "node", axum: "rust" }).map(([framework, language]) => ({
+  title: `${framework}, 100 connections`,
+  language,
+  shared: { framework, inFlight: 100 },
+  sliceMs: 1000,
+  rounds: 3,
+  contenders: { "no limiter": { peer: true, library: "none" }, "sliding-window": {} },
+}));
+
+const nodeOnly = [
+  { title: "clients", contenders: { ioredis: { peer: true }, "ioredis 5": { client: "ioredis5" }, "node-redis": { client: "node-redis" }, URL: { client: "url" } } },
+  { title: "skewed traffic", shared: { ids: 100_000, skewed: true }, contenders: { ...nodePeers(), ...pair } },
+  { title: "100 identifiers", shared: { ids: 100 }, contenders: { ...nodePeers(), ...pair } },
+  {
+    title: "limits and log lengths, 1,000 identifiers",
+    shared: { ids: 1000, windowMs: 400 * DAY },
+    contenders: { "limit 1,000,000": { peer: true, limit: 1e6 }, "limit 5, 100,000 identifiers": { limit: 5, ids: 1e5 }, "entries expiring throughout": { windowMs: 2000 } },
+  },
+  {
+    title: "Cluster of three",
+    backend: cluster,
+    contenders: { ...nodePeers(), ...pair, "fixed-window, URL": { strategy: "fixed-window", client: "url" } },
+  },
+  { title: "memory://", shared: { url: "memory://", client: "url" }, contenders: Object.fromEntries(STRATEGIES.map((strategy, n) => [strategy, { strategy, peer: n === 0 }])) },
+].map((it) => ({ ...it, language: "node", title: `node: ${it.title}` }));
+
+export const WIDE = [...["node", "python", "rust"].flatMap(perLanguage), ...nodeOnly, ...adapters].map((it) => ({ rounds: 3, ...it }));
