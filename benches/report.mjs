@@ -21,10 +21,10 @@ export function report({ title, contenders, chart }, results) {
   const [best] = labels.filter((label) => contenders[label].peer).sort((a, b) => rateOf(results[b]) - rateOf(results[a]));
   const isHttp = "p99" in results[best][0];
   const rows = labels.map((label) => {
-    const [{ peer, aside, target, against = {}, countsCalls }, slices] = [contenders[label], results[label]];
+    const [{ peer, aside, goal, against = {}, countsCalls }, slices] = [contenders[label], results[label]];
     const middle = (field) => median(slices.map((slice) => slice[field]));
-    const notes = peer || aside ? [label === best ? "the base" : ""] : [describe(compare(slices, results[best]), target)];
-    for (const [other, goal] of Object.entries(against)) notes.push(`against "${other}" ${describe(compare(slices, results[other]), goal)}`);
+    const notes = peer || aside ? [label === best ? "the base" : ""] : [describe(compare(slices, results[best]), goal)];
+    for (const [other, bar] of Object.entries(against)) notes.push(`against "${other}" ${describe(compare(slices, results[other]), bar)}`);
     if (countsCalls) {
       const denials = slices.slice(1).reduce((sum, slice) => sum + slice.ops, 0);
       notes.push(`${((1000 * (slices.at(-1).calls - slices[0].calls)) / denials).toFixed(2)} Redis calls per 1,000`);

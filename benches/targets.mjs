@@ -1,10 +1,10 @@
 // The contests that have targets. A contender with `peer` is one that ours are compared with: each
-// ratio is taken against the fastest peer, unless its `targets` name another.
+// ratio is taken against the fastest peer, and against any others named in `against`.
 
 import { DAY, STRATEGIES } from "../tests/support/worker.mjs";
 
 const each = (targets, more) =>
-  Object.fromEntries(STRATEGIES.map((strategy, index) => [strategy, { strategy, target: targets[index], ...more }]));
+  Object.fromEntries(STRATEGIES.map((strategy, index) => [strategy, { strategy, goal: targets[index], ...more }]));
 
 export const nodePeers = (more) => ({
   "rate-limit-redis": { peer: true, library: "rate-limit-redis" },
@@ -31,7 +31,7 @@ export const NODE = [
     contenders: {
       ...nodePeers(),
       "rate-limiter-flexible, inMemoryBlockOnConsumed": { library: "rate-limiter-flexible", blocksInMemory: true, aside: true },
-      "sliding-window": { target: 20, countsCalls: true, against: { "rate-limiter-flexible, inMemoryBlockOnConsumed": undefined } },
+      "sliding-window": { goal: 20, countsCalls: true, against: { "rate-limiter-flexible, inMemoryBlockOnConsumed": undefined } },
     },
   },
   {
@@ -42,7 +42,7 @@ export const NODE = [
     contenders: {
       ...expressPeers,
       "four headers only": { library: "headers", aside: true },
-      "sliding-window": { target: 1.3, against: { "four headers only": 0.97 } },
+      "sliding-window": { goal: 1.3, against: { "four headers only": 0.97 } },
     },
     chart: "sliding-window",
   },
@@ -63,9 +63,9 @@ const blocking = { blocking: true, inFlight: 1 };
 const limits = { peer: true, library: "limits" };
 
 export const PYTHON = [
-  { title: "Python async, 64 in flight", shared: { inFlight: 64 }, contenders: { ...pythonPeers, "sliding-window": { target: 10 } }, chart: "sliding-window" },
-  { title: "Python blocking", shared: blocking, contenders: { limits, "sliding-window": { target: 1.5 } }, chart: "sliding-window" },
-  { title: "Python memory://", shared: { ...blocking, url: "memory://" }, contenders: { limits, "sliding-window": { target: 10 } }, chart: "sliding-window" },
+  { title: "Python async, 64 in flight", shared: { inFlight: 64 }, contenders: { ...pythonPeers, "sliding-window": { goal: 10 } }, chart: "sliding-window" },
+  { title: "Python blocking", shared: blocking, contenders: { limits, "sliding-window": { goal: 1.5 } }, chart: "sliding-window" },
+  { title: "Python memory://", shared: { ...blocking, url: "memory://" }, contenders: { limits, "sliding-window": { goal: 10 } }, chart: "sliding-window" },
   {
     title: "FastAPI, 50 connections",
     shared: { framework: "fastapi", inFlight: 50 },
@@ -75,8 +75,8 @@ export const PYTHON = [
       "no limiter": { library: "none", aside: true },
       slowapi: { peer: true, library: "slowapi", headers: true },
       "slowapi, without its headers": { library: "slowapi", headers: false, aside: true },
-      middleware: { target: 3, against: { "slowapi, without its headers": undefined } },
-      dependency: { op: "dependency", target: 3 },
+      middleware: { goal: 3, against: { "slowapi, without its headers": undefined } },
+      dependency: { op: "dependency", goal: 3 },
     },
     chart: "middleware",
   },
@@ -86,7 +86,7 @@ export const rustPeers = {
   "one script per check, one thread": { peer: true, library: "script" },
   "one script per check, two workers": { peer: true, library: "script", threads: 2 },
 };
-const tasks = (target) => ({ ...rustPeers, "one thread": { target }, "two workers": { threads: 2, target } });
+const tasks = (goal) => ({ ...rustPeers, "one thread": { goal }, "two workers": { threads: 2, goal } });
 
 export const RUST = [
   { title: "Rust, 256 tasks, 10,000 identifiers", shared: { strategy: "fixed-window" }, contenders: tasks(1.5), chart: "one thread" },
@@ -94,7 +94,7 @@ export const RUST = [
   ...[1, 2].map((threads) => ({
     title: `Rust memory://, ${threads === 1 ? "one thread" : "two threads"}`,
     shared: { url: "memory://", strategy: "token-bucket", threads },
-    contenders: { "governor, keyed": { peer: true, library: "governor" }, "token-bucket": { library: "rediswall-blocking", target: 1 } },
+    contenders: { "governor, keyed": { peer: true, library: "governor" }, "token-bucket": { library: "rediswall-blocking", goal: 1 } },
     chart: "token-bucket",
   })),
 ].map((contest) => ({ language: "rust", ...contest }));

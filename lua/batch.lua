@@ -3,15 +3,14 @@
 -- A check replies with the state that it found. The caller repeats the step on that state and
 -- derives every answer from it, so nothing is computed or formatted here that is not stored.
 
-local CHECK, PEEK, CHARGE, REFUND, LOCK, WIPE, RESTORE, DELETE = 0, 1, 2, 3, 4, 5, 6, 7
 local ON_TIME, CALLERS_CLOCK, LATE = 0, 1, 2
 
 -- The caller has already answered these checks by itself, or is about to.
 if timed and now > deadline then return pack('<Bd', LATE, now) end
 
 local tiers, tier_count, step_count = {}
-tier_count, step_count, at = read('<BB', program, at)
-for index = 1, tier_count do
+tier_count, step_count, at = read('<HH', program, at)
+for index = 0, tier_count - 1 do
   local rules, count = {}
   count, at = read('<I4', program, at)
   for position = 1, count do
@@ -27,74 +26,7 @@ for index = 1, tier_count do
   tiers[index] = rules
 end
 
-local values = fetch()
-
-local function fitting(units, cost, count)
-  if units >= cost * count then return count end
-  return units < cost and 0 or floor(units / cost)
-end
-
-local function commit(slot)
-  local value, kept_until = serialize()
-  if value == '' then return end
-  store(value, values[slot], kept_until)
-  values[slot] = value
-end
-
-local function check(kind, slot, rules, cost, count)
-  local reply, rooms = block_note(), {}
-  local admitted = blocked > 0 and 0 or count
-  for index, rule in ipairs(rules) do
-    open(rule)
-    rooms[index] = room(rule, cost * rule.weight)
-    admitted = min(admitted, fitting(rooms[index], cost * rule.weight, count))
-  end
-  local spent = kind == CHARGE and cost or kind == CHECK and admitted * cost or 0
-  local wanted = kind == CHARGE and cost + 1 or admitted < count and (admitted + 1) * cost or 0
-  local lockout = 0
-  for index, rule in ipairs(rules) do
-    local record, short = open(rule), wanted * rule.weight - rooms[index]
-    if record then reply = reply .. (view and view(short) or record) end
-    if kind == CHECK and blocked == 0 and short > 0 then lockout = max(lockout, rule.block) end
-    if spent * rule.weight > 0 and spend(rule, spent) ~= false then close(rule) end
-  end
-  if lockout > 0 then blocked = now + lockout end
-  if spent > 0 or lockout > 0 then commit(slot) end
-  return reply
-end
-
-local function operate(kind, slot, rules, cost, count)
-  parse(values[slot])
-  if kind <= CHARGE then return check(kind, slot, rules, cost, count) end
-  if kind == DELETE then
-    call('DEL', key)
-    return ''
-  elseif kind == LOCK then
-    blocked = max(blocked, now + cost)
-  elseif kind == RESTORE then
-    local wiped, own_block, known_block
-    wiped, own_block, known_block, at = read('<BBd', program, at)
-    if wiped == 1 then reset({}) end
-    for _, rule in ipairs(rules) do restore(rule) end
-    if known_block > now and (own_block == 1 or reset_until == 0) then blocked = max(blocked, known_block) end
-  else
-    local serial
-    serial, at = read('<d', program, at)
-    if not first_time(serial) then return report(rules) end
-    if kind == WIPE then
-      reset(rules)
-    else
-      for _, rule in ipairs(rules) do
-        local spent_epoch, mark, detail
-        spent_epoch, mark, detail, at = read('<I4dd', program, at)
-        local counts = rule.weight == 1 and open(rule) and epoch == spent_epoch
-        if counts and refund(rule, cost, mark, detail) ~= false then close(rule) end
-      end
-    end
-  end
-  commit(slot)
-  return report(rules)
-end
+local values, operate = fetch()
 
 local replies, step, next_step = { pack('<Bd', timed and ON_TIME or CALLERS_CLOCK, now) }, 0, at
 
@@ -132,8 +64,8 @@ local function run()
       end
       replies[step + 1] = reply
     else
-      at, fresh_epoch = from, seed + step
-      replies[step + 1] = operate(kind, slot, tiers[tier], cost, count)
+      at, operate = from, operate or accountant(values)
+      replies[step + 1] = operate(kind, slot, tiers[tier], cost, count, seed + step)
     end
   end
 end

@@ -9,7 +9,7 @@ local FORMAT = '<BI5I4I6I6I6I6I6I5I4I4H'
 local WITH_TAIL = FORMAT .. 'c0'
 local HEAD = 55 -- bytes before the tail
 local ENTRY = 12
-local PAGE = 41 -- entries; with its base and Redis's header a page fills a 512-byte allocation
+local PAGE = 25 -- entries; with its base and Redis's header a page fills a 320-byte allocation
 local WRAP = 281474976710656
 local SWEEP = 32 -- expired pages deleted per write
 

@@ -2,7 +2,7 @@
 
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 import { type Transport, transportFor } from "./clients";
-import { addon, type Core, Next, translated } from "./native";
+import { addon, type Core, type Ticket, translated } from "./native";
 import { Reporter } from "./reporter";
 import type { Stub } from "./result";
 import { Row, Rows } from "./rows";
@@ -21,8 +21,7 @@ export class Driver {
   readonly #rows: Rows;
   readonly #transport: Transport | undefined;
   readonly #script: [source: string, sha: string];
-  readonly #pending: (Pending | undefined)[] = [];
-  readonly #freeTickets: number[] = [];
+  readonly #pending: (Pending | undefined)[] = [undefined];
   #connection: unknown;
   #flushScheduled = false;
   #timer: NodeJS.Timeout | undefined;
@@ -38,26 +37,30 @@ export class Driver {
     this.#script = this.core.script();
   }
 
-  /** Takes a ticket for an operation, which goes to the core and then to `answer`. */
-  reserve(): number {
-    return this.#freeTickets.pop() ?? this.#pending.push(undefined) - 1;
-  }
-
-  /** The answer to an operation for which the core said `next`. A refund of it will need `id` and `address`. */
-  answer<T>(ticket: number, next: Next, id?: unknown, address?: unknown): Promise<T> {
+  /** The answer to an operation that the core has just taken. A refund of it will need `id` and `address`. */
+  answer<T>(ticket: Ticket, id?: unknown, address?: unknown): Promise<T> {
     const stub: Stub = { issuer: this, id, address, receipt: undefined, trail: undefined };
+    if (ticket === 0) return this.#answerNow(stub) as Promise<T>;
     const promise = new Promise<T>((resolve, reject) => {
-      this.#pending[ticket] = { stub, resolve, reject };
+      this.#pending[Math.abs(ticket)] = { stub, resolve, reject };
     });
-    if (next === Next.ReadRows) {
-      this.#read();
-    } else if (next === Next.FlushNow) {
+    if (ticket < 0) {
       this.#flush();
     } else if (!this.#flushScheduled) {
       // Not a microtask, which would see the requests of one socket only.
       this.#flushScheduled = true;
       setImmediate(this.#scheduledFlush);
     }
+    return promise;
+  }
+
+  #answerNow(stub: Stub): Promise<unknown> {
+    const rows = this.#rows;
+    rows.rewind();
+    const row: Row = rows.whole();
+    rows.number();
+    const promise = row === Row.Error ? Promise.reject(rows.error()) : Promise.resolve(rows.answer(row, stub));
+    if ((rows.whole() as Row) === Row.Events) this.#announce();
     return promise;
   }
 
@@ -100,7 +103,6 @@ export class Driver {
     const ticket = this.#rows.whole();
     const pending = this.#pending[ticket]!;
     this.#pending[ticket] = undefined;
-    this.#freeTickets.push(ticket);
     return pending;
   }
 
@@ -110,15 +112,13 @@ export class Driver {
     rows.rewind();
     for (let row: Row; (row = rows.whole()) !== Row.End; ) {
       switch (row) {
+        case Row.Done:
         case Row.Decision:
         case Row.Reply: {
           const pending = this.#take();
-          pending.resolve(row === Row.Reply ? rows.admission(pending.stub) : rows.decision(pending.stub));
+          pending.resolve(rows.answer(row, pending.stub));
           break;
         }
-        case Row.Done:
-          this.#take().resolve(undefined);
-          break;
         case Row.Error:
           this.#take().reject(rows.error());
           break;
@@ -143,7 +143,11 @@ export class Driver {
       }
     }
     // Last, since a callback may use the limiter and so overwrite the rows.
-    if (hasEvents) for (const notice of this.core.takeEvents()) this.reporter.announce(notice);
+    if (hasEvents) this.#announce();
+  }
+
+  #announce(): void {
+    for (const notice of this.core.takeEvents()) this.reporter.announce(notice);
   }
 
   #send(id: number, needsSource: boolean, argument: Buffer, keys: string): void {

@@ -1,7 +1,7 @@
 import { setMaxListeners } from "node:events";
 import type { Driver } from "./driver";
 import { RedisWallError } from "./errors";
-import { addon, constants } from "./native";
+import { addon, type Asker, constants } from "./native";
 import { Result } from "./result";
 import { sleep } from "./sleep";
 import type { CheckOptions, Identifier, Limiter, LimiterStats, RateLimitResult, TierOptions, WaitOptions } from "./types";
@@ -20,10 +20,16 @@ function keywords<T extends TierOptions>(options: T | undefined, names: string[]
 
 export class NativeLimiter implements Limiter {
   readonly #driver: Driver;
+  readonly #check: Asker;
+  readonly #peek: Asker;
+  readonly #charge: Asker;
   readonly #closing = new AbortController();
 
   constructor(driver: Driver) {
     this.#driver = driver;
+    this.#check = driver.core.asker("check");
+    this.#peek = driver.core.asker("peek");
+    this.#charge = driver.core.asker("charge");
     setMaxListeners(0, this.#closing.signal);
   }
 
@@ -35,27 +41,26 @@ export class NativeLimiter implements Limiter {
   }
 
   // Not async: that would cost every check a second promise and two more turns of the microtask queue.
-  #ask(query: "check" | "peek" | "charge", id: Identifier, options: CheckOptions | undefined): Promise<RateLimitResult> {
+  #ask(ask: Asker, id: Identifier, options: CheckOptions | undefined): Promise<RateLimitResult> {
+    if (options === undefined) return this.#driver.answer(ask(id), id);
     try {
       const { tier, cost } = keywords(options, CHECK_OPTIONS);
-      const driver = this.#driver;
-      const ticket = driver.reserve();
-      return driver.answer(ticket, driver.core[query](ticket, id, tier, cost), id);
+      return this.#driver.answer(ask(id, tier, cost), id);
     } catch (error) {
       return Promise.reject(error as Error);
     }
   }
 
   check(id: Identifier, options?: CheckOptions): Promise<RateLimitResult> {
-    return this.#ask("check", id, options);
+    return this.#ask(this.#check, id, options);
   }
 
   peek(id: Identifier, options?: CheckOptions): Promise<RateLimitResult> {
-    return this.#ask("peek", id, options);
+    return this.#ask(this.#peek, id, options);
   }
 
   charge(id: Identifier, options?: CheckOptions): Promise<RateLimitResult> {
-    return this.#ask("charge", id, options);
+    return this.#ask(this.#charge, id, options);
   }
 
   async wait(id: Identifier, options?: WaitOptions): Promise<RateLimitResult> {
@@ -81,19 +86,16 @@ export class NativeLimiter implements Limiter {
     const { id, address, receipt } = stub;
     if (!receipt) return;
     stub.receipt = undefined;
-    const ticket = driver.reserve();
-    await driver.answer(ticket, driver.core.refund(ticket, id, address, receipt));
+    await driver.answer(driver.core.refund(id, address, receipt));
   }
 
   async block(id: Identifier, durationMs: number): Promise<void> {
-    const ticket = this.#driver.reserve();
-    await this.#driver.answer(ticket, this.#driver.core.block(ticket, id, durationMs));
+    await this.#driver.answer(this.#driver.core.block(id, durationMs));
   }
 
   async reset(id: Identifier, options?: TierOptions): Promise<void> {
     const { tier } = keywords(options, ["tier"]);
-    const ticket = this.#driver.reserve();
-    await this.#driver.answer(ticket, this.#driver.core.reset(ticket, id, tier));
+    await this.#driver.answer(this.#driver.core.reset(id, tier));
   }
 
   stats(): LimiterStats {

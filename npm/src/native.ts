@@ -3,12 +3,10 @@
 import { RedisWallError } from "./errors";
 import type { Source, TierConfig } from "./types";
 
-/** What a submitted operation asks of its caller. */
-export const enum Next {
-  ReadRows,
-  FlushSoon,
-  FlushNow,
-}
+/** Zero if an operation's answer is in the rows. Otherwise its ticket, negated if a flush is due at once. */
+export type Ticket = number;
+
+export type Asker = (id: unknown, tier?: unknown, cost?: unknown) => Ticket;
 
 export interface Notice {
   kind: "onCircuitOpen" | "onCircuitClose" | "problem" | "warning";
@@ -17,21 +15,18 @@ export interface Notice {
 }
 
 export interface Core {
-  check(ticket: number, id: unknown, tier: unknown, cost: unknown): Next;
-  peek(ticket: number, id: unknown, tier: unknown, cost: unknown): Next;
-  charge(ticket: number, id: unknown, tier: unknown, cost: unknown): Next;
+  asker(query: "check" | "peek" | "charge"): Asker;
   admit(
-    ticket: number,
     chosen: unknown,
     tier: unknown,
     cost: unknown,
     address: unknown,
     forwardedFor: unknown,
     trail: number[] | undefined,
-  ): Next;
-  refund(ticket: number, chosen: unknown, address: unknown, receipt: number[]): Next;
-  block(ticket: number, id: unknown, durationMs: unknown): Next;
-  reset(ticket: number, id: unknown, tier: unknown): Next;
+  ): Ticket;
+  refund(chosen: unknown, address: unknown, receipt: number[]): Ticket;
+  block(id: unknown, durationMs: unknown): Ticket;
+  reset(id: unknown, tier: unknown): Ticket;
   flush(): void;
   tick(): void;
   reply(id: number, reply: Uint8Array): void;

@@ -64,7 +64,12 @@ export class Rows {
     return list;
   }
 
-  decision(stub: Stub): Result {
+  /** What an operation resolves with, from the rest of its row. */
+  answer(row: Row, stub: Stub): Result | Admission | undefined {
+    return row === Row.Decision ? this.#decision(stub) : row === Row.Reply ? this.#admission(stub) : undefined;
+  }
+
+  #decision(stub: Stub): Result {
     const result = new Result(
       this.number() === 1,
       this.whole(),
@@ -93,7 +98,7 @@ export class Rows {
     return retryAfterMs ? new RedisWallUnavailableError(code, message, retryAfterMs) : new RedisWallError(code, message);
   }
 
-  admission(stub: Stub): Admission {
+  #admission(stub: Stub): Admission {
     const status = this.whole();
     const delayMs = this.whole();
     const headers: [string, string][] = [];
@@ -102,6 +107,6 @@ export class Rows {
     stub.trail = this.#list();
     const row: Row = this.whole();
     this.number();
-    return { status, delayMs, headers, body, result: row === Row.Decision ? this.decision(stub) : undefined };
+    return { status, delayMs, headers, body, result: row === Row.Decision ? this.#decision(stub) : undefined };
   }
 }

@@ -62,9 +62,8 @@ export class Wall<Request> {
       throw asError(thrown);
     }
     const trail = Result.stubOf(framework.getResult(req))?.trail;
-    const ticket = driver.reserve();
-    const next = driver.core.admit(ticket, id, tier, cost, address, framework.forwardedFor(req), trail);
-    const admission = await driver.answer<Admission>(ticket, next, id, address);
+    const ticket = driver.core.admit(id, tier, cost, address, framework.forwardedFor(req), trail);
+    const admission = await driver.answer<Admission>(ticket, id, address);
     const { result } = admission;
     if (result) {
       framework.setResult(req, result);

@@ -57,7 +57,7 @@ pub fn long_log(spec: &Spec) -> Value {
         let id = Shared::id(&Shape::Text(b"203.113.100.100"[..].into())).unwrap();
         engine.submit(shared.query::<&Literal>(Query::Check, id, None, None).unwrap(), || (), || now);
         engine.flush(now);
-        while let Some(call) = engine.calls.pop() {
+        while let Some(call) = engine.calls.pop_front() {
             let (verb, body) =
                 if call.needs_source { ("EVAL", script.source) } else { ("EVALSHA", &*script.sha) };
             let reply: Vec<u8> = redis::cmd(verb)
@@ -69,7 +69,7 @@ pub fn long_log(spec: &Spec) -> Value {
                 .unwrap();
             engine.reply(call.id, Ok(&reply), now);
         }
-        engine.answers.pop().unwrap().1.unwrap().unwrap().remaining()
+        engine.answers.pop_front().unwrap().1.unwrap().unwrap().remaining()
     };
     (0..spec.limit).for_each(|ms| assert_eq!(check(&mut redis, ms), spec.limit - ms - 1));
     let key = format!("rw:{}:s{{203.113.100.100}}", spec.name);

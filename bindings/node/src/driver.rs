@@ -1,10 +1,9 @@
 //! Turns the engine's output into rows.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rediswall::Error;
-use rediswall::bindings::{Call, Engine, Gate, Now, Op, Outcome, Shared, Submitted, Trail};
+use rediswall::bindings::{Engine, Gate, Now, Op, Outcome, Shared, Submitted, Trail};
 
 use crate::connection::Connection;
 use crate::rows::Rows;
@@ -16,39 +15,54 @@ pub struct Waiter {
     pub trail: Option<Trail>,
 }
 
-/// What [`Driver::submit`] tells JavaScript to do next.
-#[derive(Clone, Copy)]
-pub enum Next {
-    ReadRows,
-    FlushSoon,
-    FlushNow,
-}
-
 pub struct Driver {
     pub shared: Arc<Shared>,
     pub gate: Option<Arc<Gate>>,
     pub engine: Engine<Waiter>,
     pub rows: Rows,
     pub connection: Option<Connection>,
-    /// What has not fitted into the rows yet.
-    pub calls: VecDeque<Call>,
-    pub answers: VecDeque<(Waiter, Outcome)>,
+    pub tickets: Tickets,
+}
+
+/// Small numbers from 1 up, so that JavaScript can keep its promises in an array.
+#[derive(Default)]
+pub struct Tickets {
+    issued: u32,
+    free: Vec<u32>,
+}
+
+impl Tickets {
+    fn take(&mut self) -> u32 {
+        self.free.pop().unwrap_or_else(|| {
+            self.issued += 1;
+            self.issued
+        })
+    }
 }
 
 impl Driver {
+    /// Zero if the answer is in the rows. Otherwise its ticket, negated if a flush is due at once.
     #[inline]
-    pub fn submit(&mut self, op: Result<Op, Error>, ticket: u32, mut trail: Option<Trail>) -> Next {
-        let outcome =
-            match op.map(|op| self.engine.submit(op, || Waiter { ticket, trail: trail.take() }, Now::real)) {
-                Ok(Submitted::Queued { batch_ready }) => {
-                    return if batch_ready { Next::FlushNow } else { Next::FlushSoon };
-                }
-                Ok(Submitted::Done(outcome)) => outcome,
-                Err(error) => Err(error),
-            };
-        self.answer(Waiter { ticket, trail }, &outcome);
-        self.rows.end(&self.shared, false);
-        Next::ReadRows
+    pub fn submit(&mut self, op: Result<Op, Error>, mut trail: Option<Trail>) -> i32 {
+        let mut ticket = 0;
+        let waiter = || {
+            ticket = self.tickets.take();
+            Waiter { ticket, trail: trail.take() }
+        };
+        let submitted = match op {
+            Ok(op) => self.engine.submit(op, waiter, Now::real),
+            Err(error) => Submitted::Done(Err(error)),
+        };
+        match &submitted {
+            Submitted::Queued { batch_ready: true } => -(ticket as i32),
+            Submitted::Queued { batch_ready: false } => ticket as i32,
+            Submitted::Done(outcome) => {
+                self.rows.begin();
+                self.answer(Waiter { ticket, trail }, outcome);
+                self.rows.end(&self.shared, false);
+                0
+            }
+        }
     }
 
     #[inline]
@@ -73,18 +87,18 @@ impl Driver {
 
     /// Calls go first, so that Redis works while JavaScript handles the answers.
     pub fn write_rows(&mut self, now: Now) {
-        match &self.connection {
-            Some(connection) => self.engine.calls.drain(..).for_each(|call| connection.send(call)),
-            None => self.calls.extend(self.engine.calls.drain(..)),
+        if let Some(connection) = &self.connection {
+            self.engine.calls.drain(..).for_each(|call| connection.send(call));
         }
-        self.answers.extend(self.engine.answers.drain(..));
+        self.rows.begin();
         if let Some(alarm) = self.engine.alarm(now) {
             self.rows.alarm(alarm);
         }
         while self.rows.has_room() {
-            if let Some(call) = self.calls.pop_front() {
+            if let Some(call) = self.engine.calls.pop_front() {
                 self.rows.call(&call);
-            } else if let Some((waiter, outcome)) = self.answers.pop_front() {
+            } else if let Some((waiter, outcome)) = self.engine.answers.pop_front() {
+                self.tickets.free.push(waiter.ticket);
                 self.answer(waiter, &outcome);
             } else {
                 if self.engine.is_finished() {

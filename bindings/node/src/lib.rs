@@ -7,6 +7,7 @@ mod rows;
 mod value;
 
 use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use napi::bindgen_prelude::{BufferSlice, ClassInstance, Float64Array, Function, Unknown};
@@ -89,7 +90,7 @@ pub fn prometheus(cores: Vec<ClassInstance<Core>>) -> String {
 pub struct Core {
     shared: Arc<Shared>,
     gate: Option<Arc<Gate>>,
-    driver: RefCell<Driver>,
+    driver: Rc<RefCell<Driver>>,
 }
 
 #[napi]
@@ -125,37 +126,32 @@ impl Core {
             engine: Engine::new(shared.clone()),
             rows: Rows::new(rows),
             connection: connection.transpose().map_err(|error| napi::Error::new("CONNECTION", error))?,
-            calls: Default::default(),
-            answers: Default::default(),
+            tickets: Default::default(),
         };
-        Ok(Self { shared, gate, driver: RefCell::new(driver) })
+        Ok(Self { shared, gate, driver: Rc::new(RefCell::new(driver)) })
     }
 
     #[inline]
-    fn submit(&self, op: Result<Op, Error>, ticket: u32, trail: Option<Trail>) -> u32 {
-        self.driver.borrow_mut().submit(op, ticket, trail) as u32
+    fn submit(&self, op: Result<Op, Error>, trail: Option<Trail>) -> i32 {
+        self.driver.borrow_mut().submit(op, trail)
     }
 
-    #[inline]
-    fn ask(&self, query: Query, ticket: u32, id: Unknown, tier: Unknown, cost: Unknown) -> u32 {
-        let op = Shared::id(&Js(id).shape())
-            .and_then(|id| self.shared.query(query, id, Some(&Js(tier)), Some(&Js(cost))));
-        self.submit(op, ticket, None)
-    }
-
+    /// A function of (id, tier?, cost?) for the query named. A method would spend a fifth of a check's
+    /// time on finding and borrowing `this`.
     #[napi(catch_unwind)]
-    pub fn check(&self, ticket: u32, id: Unknown, tier: Unknown, cost: Unknown) -> u32 {
-        self.ask(Query::Check, ticket, id, tier, cost)
-    }
-
-    #[napi(catch_unwind)]
-    pub fn peek(&self, ticket: u32, id: Unknown, tier: Unknown, cost: Unknown) -> u32 {
-        self.ask(Query::Peek, ticket, id, tier, cost)
-    }
-
-    #[napi(catch_unwind)]
-    pub fn charge(&self, ticket: u32, id: Unknown, tier: Unknown, cost: Unknown) -> u32 {
-        self.ask(Query::Charge, ticket, id, tier, cost)
+    pub fn asker<'env>(&self, env: &'env Env, name: String) -> napi::Result<Function<'env, (), i32>> {
+        let query = match name.as_str() {
+            "peek" => Query::Peek,
+            "charge" => Query::Charge,
+            _ => Query::Check,
+        };
+        let (shared, driver) = (self.shared.clone(), self.driver.clone());
+        env.create_function_from_closure(&name, move |call| {
+            let argument = |index| (index < call.length()).then(|| call.get(index).ok().map(Js)).flatten();
+            let id = Shared::id(&Js(call.get(0)?).shape());
+            let op = id.and_then(|id| shared.query(query, id, argument(1).as_ref(), argument(2).as_ref()));
+            Ok(driver.borrow_mut().submit(op, None))
+        })
     }
 
     /// `chosen` is what the user's `identifierFn` gave.
@@ -168,50 +164,40 @@ impl Core {
 
     /// A check for an HTTP request, which is answered with a reply.
     #[napi(catch_unwind)]
-    #[allow(clippy::too_many_arguments, reason = "an object would cost a call for each field")]
     pub fn admit(
         &self,
-        ticket: u32,
         chosen: Unknown,
         tier: Unknown,
         cost: Unknown,
         address: Unknown,
         forwarded_for: Unknown,
         trail: Unknown,
-    ) -> u32 {
+    ) -> i32 {
         let trail = Trail::from_numbers(Js(trail).numbers());
         let op = self.client(chosen, address, &Js(forwarded_for).string()).and_then(|id| {
             let mut op = self.shared.query(Query::Check, id, Some(&Js(tier)), Some(&Js(cost)))?;
             trail.discount(&self.shared, &mut op);
             Ok(op)
         });
-        self.submit(op, ticket, Some(trail))
+        self.submit(op, Some(trail))
     }
 
     #[napi(catch_unwind)]
-    pub fn refund(&self, ticket: u32, chosen: Unknown, address: Unknown, receipt: Unknown) -> u32 {
+    pub fn refund(&self, chosen: Unknown, address: Unknown, receipt: Unknown) -> i32 {
         let op = self
             .client(chosen, address, "")
             .and_then(|id| self.shared.refund_receipt(id, Js(receipt).numbers()));
-        self.submit(op, ticket, None)
+        self.submit(op, None)
     }
 
     #[napi(catch_unwind)]
-    pub fn block(&self, ticket: u32, id: Unknown, duration_ms: Unknown) -> u32 {
-        self.submit(
-            Shared::id(&Js(id).shape()).and_then(|id| self.shared.block(id, &Js(duration_ms))),
-            ticket,
-            None,
-        )
+    pub fn block(&self, id: Unknown, duration_ms: Unknown) -> i32 {
+        self.submit(Shared::id(&Js(id).shape()).and_then(|id| self.shared.block(id, &Js(duration_ms))), None)
     }
 
     #[napi(catch_unwind)]
-    pub fn reset(&self, ticket: u32, id: Unknown, tier: Unknown) -> u32 {
-        self.submit(
-            Shared::id(&Js(id).shape()).and_then(|id| self.shared.reset(id, Some(&Js(tier)))),
-            ticket,
-            None,
-        )
+    pub fn reset(&self, id: Unknown, tier: Unknown) -> i32 {
+        self.submit(Shared::id(&Js(id).shape()).and_then(|id| self.shared.reset(id, Some(&Js(tier)))), None)
     }
 
     /// Moves the engine on, and writes the rows that come of it.
@@ -257,10 +243,7 @@ impl Core {
 
     #[napi(catch_unwind)]
     pub fn take_text<'env>(&self, env: &'env Env) -> napi::Result<JsString<'env>> {
-        let text = &mut self.driver.borrow_mut().rows.text;
-        let string = env.create_string(&text);
-        text.clear();
-        string
+        env.create_string(&self.driver.borrow().rows.text)
     }
 
     /// Moves the calls' arguments into `buffer`.

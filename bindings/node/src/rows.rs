@@ -63,6 +63,12 @@ impl Rows {
         self.put([if text.is_ascii() { text.len() } else { text.encode_utf16().count() } as u64]);
     }
 
+    #[inline]
+    pub fn begin(&mut self) {
+        self.len = 0;
+        self.text.clear();
+    }
+
     pub fn has_room(&self) -> bool {
         self.len + 2 * LONGEST_ROW < self.numbers.len()
     }
@@ -144,6 +150,5 @@ impl Rows {
             self.put([Row::Events as u64]);
         }
         self.put([if more { Row::More } else { Row::End } as u64]);
-        self.len = 0;
     }
 }

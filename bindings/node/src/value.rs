@@ -95,7 +95,13 @@ impl Input for Js<'_> {
     }
 
     fn field(&self, name: &str) -> Option<Self> {
-        self.cast::<Object>()?.get_named_property_unchecked(name).ok().map(Self)
+        // If a getter throws, the object stands in for its field, which makes the operation invalid. The
+        // exception is still pending, and is what the caller sees.
+        Some(
+            self.cast::<Object>()
+                .and_then(|it| it.get_named_property_unchecked(name).ok())
+                .map_or(*self, Self),
+        )
     }
 
     fn keys(&self) -> Vec<String> {

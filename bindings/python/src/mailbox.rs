@@ -94,7 +94,7 @@ pub struct Courier {
 impl bindings::Courier for Courier {
     type Waiter = Waiter;
 
-    fn deliver(&self, shared: &Shared, answers: std::vec::Drain<'_, (Waiter, Outcome)>) {
+    fn deliver(&self, shared: &Shared, answers: std::collections::vec_deque::Drain<'_, (Waiter, Outcome)>) {
         let mut last_loop = self.last_loop.lock();
         let mut slots = Vec::<Arc<Slot>>::new();
         for (Waiter { recipient, trail }, outcome) in answers {

@@ -83,7 +83,7 @@ impl<'a> Ask<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn query(&self, query: Query, shared: &Shared) -> Result<Op, Error> {
         if self.cost > MAX_UNITS {
             Shared::cost(&(&Literal::from(self.cost)).shape())?;

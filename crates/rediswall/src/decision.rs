@@ -7,8 +7,8 @@ use compact_str::CompactString;
 use serde::Serialize;
 
 use crate::Error;
-use crate::key::Id;
-use crate::op::{Marks, TierRef};
+use crate::local::Ruling;
+use crate::op::Op;
 
 /// Who decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -68,53 +68,45 @@ impl Verdict {
 #[derive(Debug)]
 #[must_use = "a denial is a decision, not an error: look at `allowed`"]
 pub struct Decision {
-    pub(crate) verdict: Verdict,
-    pub(crate) source: Source,
+    pub(crate) op: Op,
+    pub(crate) ruling: Ruling,
     pub(crate) label: CompactString,
-    pub(crate) receipt: Receipt,
-}
-
-#[derive(Debug)]
-pub(crate) struct Receipt {
+    pub(crate) source: Source,
     /// The limiter that decided.
-    pub issuer: u32,
-    pub id: Id,
-    pub tier: TierRef,
-    pub cost: u64,
-    pub marks: Marks,
-    pub refunded: AtomicBool,
+    pub(crate) issuer: u32,
+    pub(crate) refunded: AtomicBool,
 }
 
 impl Decision {
     /// Whether the caller may go ahead, after [`delay`](Self::delay).
     pub fn allowed(&self) -> bool {
-        self.verdict.allowed
+        self.verdict().allowed
     }
 
     /// The limit that denied, or else the one closest to denying.
     pub fn limit(&self) -> u64 {
-        self.verdict.limit
+        self.verdict().limit
     }
 
     /// How many more checks of cost 1 would pass now.
     pub fn remaining(&self) -> u64 {
-        self.verdict.remaining
+        self.verdict().remaining
     }
 
     /// On a denial, when a retry succeeds. Otherwise the end of the window, when the oldest request
     /// leaves the log, or when the bucket is back at rest.
     pub fn reset_at(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_millis(self.verdict.reset_at)
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.verdict().reset_at)
     }
 
     /// How long until a denied check would pass. `None` if it was allowed, or can never fit.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.verdict.retry_after_ms().map(Duration::from_millis)
+        self.verdict().retry_after_ms().map(Duration::from_millis)
     }
 
     /// How long a leaky bucket wants this request to wait. Zero for other strategies.
     pub fn delay(&self) -> Duration {
-        Duration::from_millis(self.verdict.delay)
+        Duration::from_millis(self.verdict().delay)
     }
 
     /// The tier's name.
@@ -129,7 +121,7 @@ impl Decision {
 
     #[doc(hidden)]
     pub fn verdict(&self) -> &Verdict {
-        &self.verdict
+        &self.ruling.verdict
     }
 }
 

@@ -40,7 +40,11 @@ impl Drop for Owner {
 impl Courier for Hooks {
     type Waiter = oneshot::Sender<Outcome>;
 
-    fn deliver(&self, shared: &Shared, answers: std::vec::Drain<'_, (Self::Waiter, Outcome)>) {
+    fn deliver(
+        &self,
+        shared: &Shared,
+        answers: std::collections::vec_deque::Drain<'_, (Self::Waiter, Outcome)>,
+    ) {
         self.announce(shared);
         for (waiter, outcome) in answers {
             // The caller may have stopped waiting.

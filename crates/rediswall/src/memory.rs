@@ -47,7 +47,7 @@ impl MemoryLimiter {
         &self.0.0
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(&self, op: Op) -> Option<Decision> {
         let (shared, hooks) = &*self.0;
         let decision = shared.decide(op, unix_ms());

@@ -75,6 +75,10 @@ impl Op {
         matches!(self.action, Action::Ask(Query::Check))
     }
 
+    pub(crate) fn is_query(&self) -> bool {
+        matches!(self.action, Action::Ask(_))
+    }
+
     pub(crate) fn is_peek(&self) -> bool {
         matches!(self.action, Action::Ask(Query::Peek))
     }

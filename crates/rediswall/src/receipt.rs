@@ -15,7 +15,7 @@ impl Decision {
     #[doc(hidden)]
     #[inline]
     pub fn tier_index(&self) -> Option<usize> {
-        match self.receipt.tier {
+        match self.op.tier {
             TierRef::Named(index) => Some(index),
             TierRef::Custom(_) => None,
         }
@@ -25,12 +25,11 @@ impl Decision {
     #[doc(hidden)]
     #[inline]
     pub fn write_receipt(&self, mut write: impl FnMut(u64)) {
-        let receipt = &self.receipt;
-        if receipt.marks.is_empty() {
+        if self.ruling.marks.is_empty() {
             return;
         }
-        write(receipt.cost << 1 | u64::from(self.source == Source::Fallback));
-        match &receipt.tier {
+        write(self.op.cost << 1 | u64::from(self.source == Source::Fallback));
+        match &self.op.tier {
             TierRef::Named(index) => write((*index as u64) << 1),
             TierRef::Custom(policy) => {
                 write((policy.rules.len() as u64) << 17 | u64::from(policy.paid) << 1 | 1);
@@ -41,7 +40,7 @@ impl Decision {
                 }
             }
         }
-        for mark in &receipt.marks {
+        for mark in &self.ruling.marks {
             [mark.epoch.into(), mark.spot.0, mark.spot.1].into_iter().for_each(&mut write);
         }
     }

@@ -10,7 +10,7 @@ use crate::Error;
 use crate::config::input::{Casing, Input, Shape, must_be, whole_number};
 use crate::config::policy::{MAX_SPAN_MS, MAX_UNITS, Policy};
 use crate::config::settings::{Backend, Client, Settings};
-use crate::decision::{Decision, Receipt, Source};
+use crate::decision::{Decision, Source};
 use crate::event::{Event, Outbox, Problem};
 use crate::key::Id;
 use crate::local::{Ledger, Ruling, Turn};
@@ -175,33 +175,39 @@ impl Shared {
 
     /// `None` if the decision spent nothing, or has been refunded.
     pub fn refund(&self, decision: &Decision) -> Result<Option<Op>, Error> {
-        let Receipt { issuer, id, tier, cost, marks, refunded } = &decision.receipt;
-        if *issuer != self.issuer {
+        let Decision { op, ruling: Ruling { marks, .. }, .. } = decision;
+        if decision.issuer != self.issuer {
             return Err(Self::not_a_receipt());
         }
-        if marks.is_empty() || refunded.swap(true, Relaxed) {
+        if marks.is_empty() || decision.refunded.swap(true, Relaxed) {
             return Ok(None);
         }
         let refund = Refund { marks: marks.clone(), local: decision.source == Source::Fallback };
-        Ok(Some(self.op(Action::Refund(refund.into()), id.clone(), Some(tier.clone()), *cost)))
+        Ok(Some(Op { action: Action::Refund(refund.into()), ..op.clone() }))
     }
 
-    #[inline]
-    pub(crate) fn decision(&self, op: Op, Ruling { verdict, marks }: Ruling, source: Source) -> Decision {
+    /// `None` unless the operation is a query.
+    #[inline(always)]
+    pub(crate) fn decision(&self, op: Op, ruling: Ruling, source: Source) -> Option<Decision> {
         let label = self.policy(&op.tier).label.clone();
-        let Op { id, tier, cost, .. } = op;
-        let receipt =
-            Receipt { issuer: self.issuer, id, tier, cost, marks, refunded: AtomicBool::new(false) };
-        Decision { verdict, source, label, receipt }
+        op.is_query().then(|| Decision {
+            op,
+            ruling,
+            label,
+            source,
+            issuer: self.issuer,
+            refunded: AtomicBool::new(false),
+        })
     }
 
     /// Carries out an operation in this process, at unix time `now`.
-    #[inline]
+    #[inline(always)]
     pub fn decide(&self, op: Op, now: u64) -> Option<Decision> {
-        let owed = !self.is_memory();
-        let ruling = self.ledger.apply(Turn { op: &op, policy: self.policy(&op.tier), now, epoch: 0, owed });
+        let (owed, mut ruling) = (!self.is_memory(), Ruling::default());
+        self.ledger
+            .apply(&mut Turn { op: &op, policy: self.policy(&op.tier), now, epoch: 0, owed }, &mut ruling);
         self.notice_evictions(now);
-        Some(self.decision(op, ruling?, if owed { Source::Fallback } else { Source::Memory }))
+        self.decision(op, ruling, if owed { Source::Fallback } else { Source::Memory })
     }
 
     #[inline]

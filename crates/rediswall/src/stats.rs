@@ -10,7 +10,7 @@ use crate::event::Circuit;
 use crate::shared::Shared;
 
 const LATENCY_BOUNDS_MS: [f64; 12] = [0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0, 1000.0];
-const BATCH_BOUNDS: [f64; 7] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0];
+const BATCH_BOUNDS: [f64; 8] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0];
 
 /// A limiter's counters since it was built. Nothing here names an identifier.
 #[derive(Clone, Debug, Serialize)]

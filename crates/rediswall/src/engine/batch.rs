@@ -11,7 +11,7 @@ use crate::op::{Action, Op, TierRef};
 
 /// A call takes at most this many operations. Larger batches save little more, hold Redis for
 /// longer, and leave it idle while the caller prepares the next.
-pub(super) const BATCH_SIZE: usize = 64;
+pub(super) const BATCH_SIZE: usize = 128;
 
 pub(super) struct Waiting<W> {
     pub op: Op,

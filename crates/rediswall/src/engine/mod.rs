@@ -16,6 +16,7 @@ mod time;
 mod topology;
 mod wire;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,9 +60,9 @@ pub struct Alarm {
 /// `W` is whatever the driver needs to pass an answer on.
 pub struct Engine<W> {
     /// Calls for the driver to take and send, in order.
-    pub calls: Vec<Call>,
+    pub calls: VecDeque<Call>,
     /// Answers for the driver to take.
-    pub answers: Vec<(W, Outcome)>,
+    pub answers: VecDeque<(W, Outcome)>,
     shared: Arc<Shared>,
     cluster: bool,
     shards: Vec<Shard<W>>,
@@ -72,6 +73,10 @@ pub struct Engine<W> {
     /// The steady time that the driver's timer is set for, and whether it is urgent.
     armed: Option<(u64, bool)>,
     waiting: usize,
+    /// How many operations were waiting when the last batch left.
+    company: usize,
+    /// Counts batches, each of which may take many calls.
+    round: u64,
     closed: bool,
     generation: u32,
     /// Numbers calls, refunds and resets.
@@ -105,8 +110,8 @@ impl<W> Engine<W> {
         };
         let mut rng = fastrand::Rng::with_seed(entropy());
         Self {
-            calls: Vec::new(),
-            answers: Vec::new(),
+            calls: VecDeque::new(),
+            answers: VecDeque::new(),
             cluster,
             shards: vec![Shard::new(Topology::first_tags(cluster))],
             topology: Topology::default(),
@@ -115,6 +120,8 @@ impl<W> Engine<W> {
             awake: Awake::new(shared.settings.timeout_ms),
             armed: None,
             waiting: 0,
+            company: 0,
+            round: 0,
             closed: false,
             generation: 1,
             sequence: 0,
@@ -138,7 +145,7 @@ impl<W> Engine<W> {
         if let Some(verdict) = self.flood.recall(&op, || clock().steady_us) {
             self.counts.decided(self.shared.policy(&op.tier).row, Source::Cache, false);
             let ruling = Ruling { verdict, ..Ruling::default() };
-            return Submitted::Done(Ok(Some(self.shared.decision(op, ruling, Source::Cache))));
+            return Submitted::Done(Ok(self.shared.decision(op, ruling, Source::Cache)));
         }
         if self.waiting >= MAX_WAITING {
             self.counts.refused += 1;
@@ -156,7 +163,9 @@ impl<W> Engine<W> {
         self.sequence += 1;
         self.waiting += 1;
         shard.queue.push_back(Waiting { op, waiter: waiter(), serial: self.sequence, attempts: 0 });
-        Submitted::Queued { batch_ready: shard.queue.len() == BATCH_SIZE }
+        // A caller that has been asking one at a time would gain nothing by waiting for company.
+        let is_lone = self.waiting == 1 && self.company == 1;
+        Submitted::Queued { batch_ready: is_lone || shard.queue.len() == BATCH_SIZE }
     }
 
     fn fall_back(&mut self, op: Op, index: usize, now: Now) -> Outcome {
@@ -179,7 +188,7 @@ impl<W> Engine<W> {
         let index = self.topology.shard_of(&op.id);
         let outcome = self.fall_back(op, index, now);
         self.waiting -= 1;
-        self.answers.push((waiter, outcome));
+        self.answers.push_back((waiter, outcome));
     }
 
     fn requeue(&mut self, waiting: Waiting<W>) {

@@ -139,7 +139,7 @@ impl<W> Engine<W> {
             let policy = self.shared.policy(&step.op.tier);
             let turn = Turn { op: &step.op, policy, now: time, epoch, owed: false };
             let Some(seen) =
-                self.shared.ledger.replay(turn, step.count(), &mut reply, freshness, &mut rulings)
+                self.shared.ledger.replay(&turn, step.count(), &mut reply, freshness, &mut rulings)
             else {
                 reply = &[];
                 self.fail_step(step, malformed(), now);
@@ -150,7 +150,7 @@ impl<W> Engine<W> {
                 shard.sweep.ids.push(step.op.id.clone());
             }
             match rulings.last() {
-                Some(Some(last)) if step.op.is_check() && seen.denials >= flood::THRESHOLD => {
+                Some(last) if step.op.is_check() && seen.denials >= flood::THRESHOLD => {
                     self.flood.remember(&step.op, last.verdict, flight.sent_us, now.steady_us);
                 }
                 _ => self.flood.forget(&step.op.id),
@@ -158,11 +158,11 @@ impl<W> Engine<W> {
             let row = step.op.is_check().then_some(policy.row);
             let ops = std::iter::repeat_n(step.op, step.waiters.len());
             for ((waiter, ruling), op) in step.waiters.into_iter().zip(rulings.drain(..)).zip(ops) {
-                if let (Some(row), Some(ruling)) = (row, &ruling) {
+                if let Some(row) = row {
                     self.counts.decided(row, Source::Redis, ruling.verdict.allowed);
                 }
                 self.waiting -= 1;
-                self.answers.push((waiter, Ok(ruling.map(|it| self.shared.decision(op, it, Source::Redis)))));
+                self.answers.push_back((waiter, Ok(self.shared.decision(op, ruling, Source::Redis))));
             }
         }
         self.shared.notice_evictions(now.unix_ms);

@@ -2,18 +2,20 @@
 
 use super::Engine;
 use super::batch::{self, BATCH_SIZE, Step};
-use super::shard::{Flight, Purpose};
+use super::shard::{Flight, Purpose, Shard};
 use super::time::{Now, RedisClock};
 use super::topology::REFRESH_US;
 use super::wire::{self, Call, Header};
 use crate::event::CircuitState;
 use crate::op::Action;
 
-/// Calls in flight to one shard: enough that Redis and the caller overlap, and few enough that a
+/// Batches in flight to one shard: enough that Redis and the caller overlap, and few enough that a
 /// backlog waits here, where it can still be answered locally.
 const MAX_BATCHES: usize = 8;
-/// The same where each identifier needs a call of its own.
-const MAX_SINGLES: usize = 256;
+/// Past this many, only full batches leave, so that batches grow with the load.
+const MAX_PARTIAL_BATCHES: usize = 2;
+/// Where each identifier needs a call of its own, no batch leaves while this many are in flight.
+const MAX_CALLS: usize = 256;
 /// How many local keys one flush may look through for debts.
 const SCAN_PER_FLUSH: usize = 8192;
 
@@ -57,13 +59,21 @@ impl<W> Engine<W> {
         }
     }
 
-    fn has_room(&self, index: usize) -> bool {
-        self.shards[index].flights.len() < if self.keyspace.is_one() { MAX_BATCHES } else { MAX_SINGLES }
+    fn may_send(&self, index: usize) -> bool {
+        let Shard { queue, flights, .. } = &self.shards[index];
+        if queue.is_empty() || flights.len() >= MAX_CALLS {
+            return false;
+        }
+        let changes =
+            flights.iter().zip(flights.iter().skip(1)).filter(|(one, next)| one.round != next.round);
+        let batches = changes.count() + usize::from(!flights.is_empty());
+        batches < if queue.len() < BATCH_SIZE { MAX_PARTIAL_BATCHES } else { MAX_BATCHES }
     }
 
     fn send_work(&mut self, index: usize, now: Now) {
         let freshness = self.freshness(index);
-        while !self.shards[index].queue.is_empty() && self.has_room(index) {
+        while self.may_send(index) {
+            self.company = self.waiting;
             let shard = &mut self.shards[index];
             let (restoring, time) = (shard.sweep.is_running(), shard.clock.read(now, 0));
             let debt_of =
@@ -111,6 +121,7 @@ impl<W> Engine<W> {
     }
 
     fn dispatch(&mut self, index: usize, steps: Vec<Step<W>>, now: Now) {
+        self.round += 1;
         if self.keyspace.is_one() || steps.iter().all(|step| step.key == 0) {
             return self.launch(index, Purpose::Work, steps, now);
         }
@@ -141,7 +152,7 @@ impl<W> Engine<W> {
         self.sequence += 1;
         let id = (self.sequence % (1 << 37)) << 16 | index as u64;
         let keys = &self.shared.settings.keys;
-        self.calls.push(Call {
+        self.calls.push_back(Call {
             id,
             needs_source: match purpose {
                 Purpose::Work => shard.needs_source || steps.iter().any(|step| step.attempts > 0),
@@ -158,6 +169,7 @@ impl<W> Engine<W> {
             purpose,
             steps,
             seed: header.seed,
+            round: self.round,
             era: shard.breaker.era,
             sent_us: now.steady_us,
             silent_since_us: self.awake.elapsed_us,

@@ -29,6 +29,8 @@ pub(super) struct Flight<W> {
     pub purpose: Purpose,
     pub steps: Vec<Step<W>>,
     pub seed: u32,
+    /// The batch that it is part of.
+    pub round: u64,
     /// The breaker's era when it left.
     pub era: u64,
     pub sent_us: u64,

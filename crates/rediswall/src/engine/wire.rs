@@ -80,7 +80,8 @@ pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -
     out.put_u32_le(header.seed);
     out.put_uint_le(header.sender, 6);
     put_numbers(&mut out, [header.callers_time, header.deadline]);
-    out.put_slice(&[tiers.len() as u8, steps.len() as u8]);
+    out.put_u16_le(tiers.len() as u16);
+    out.put_u16_le(steps.len() as u16);
     for policy in &tiers {
         out.put_u32_le(policy.rules.len() as u32);
         for (rule, weight) in policy.costs(1) {
@@ -95,7 +96,7 @@ pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -
     for (step, tier) in steps.iter().zip(tier_of_step) {
         extra.clear();
         let kind = describe(&step.op, step.serial, tiers[usize::from(tier)], &mut extra);
-        out.put_slice(&[kind, step.key + 1, tier + 1]);
+        out.put_slice(&[kind, step.key + 1, tier]);
         out.put_u16_le(step.count() as u16);
         out.put_u32_le(extra.len() as u32);
         put_numbers(&mut out, [step.op.cost]);

@@ -52,10 +52,9 @@ impl Trail {
     }
 
     pub(super) fn record(&mut self, shared: &Shared, decision: &Decision) {
-        let receipt = &decision.receipt;
-        if !receipt.marks.is_empty() {
-            let rules = shared.policy(&receipt.tier).rules.iter();
-            self.paid.extend(rules.map(|rule| fingerprint(shared, &receipt.id, rule.window)));
+        if !decision.ruling.marks.is_empty() {
+            let rules = shared.policy(&decision.op.tier).rules.iter();
+            self.paid.extend(rules.map(|rule| fingerprint(shared, &decision.op.id, rule.window)));
         }
     }
 

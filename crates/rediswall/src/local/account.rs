@@ -46,10 +46,22 @@ pub(crate) struct Turn<'a> {
     pub owed: bool,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Ruling {
     pub verdict: Verdict,
     pub marks: Marks,
+}
+
+#[inline(always)]
+fn standing(meter: &impl Meter, rule: &Rule, now: u64) -> Verdict {
+    Verdict {
+        limit: rule.limit,
+        window: rule.window,
+        remaining: meter.room(rule, 1, now).max(0) as u64,
+        reset_at: meter.reset_at(rule, now),
+        at: now,
+        ..Verdict::default()
+    }
 }
 
 impl<M: Meter> Counter<M> {
@@ -114,28 +126,46 @@ impl<M: Meter> Account<M> {
         counter
     }
 
+    /// A query fills in `ruling`, which is written in place because moving it costs as much as deciding.
     #[inline]
-    pub fn apply(&mut self, turn: Turn<'_>) -> Option<Ruling> {
+    pub fn apply(&mut self, turn: &Turn<'_>, ruling: &mut Ruling) {
         match &turn.op.action {
-            Action::Ask(query) => return Some(self.ask(*query, turn)),
+            Action::Ask(Query::Check) if self.admit_plainly(turn, ruling) => {}
+            Action::Ask(query) => self.ask(*query, turn, ruling),
             Action::Block => self.block(turn.op.cost, turn),
             Action::Reset { all } => self.reset(*all, turn),
             Action::Refund(refund) => self.refund(refund, turn),
             Action::Restore(_) | Action::Delete => {}
         }
-        None
     }
 
     #[inline]
-    pub fn count_denial(&mut self, turn: Turn<'_>, ruling: &Option<Ruling>) {
-        if let Some(ruling) = ruling.as_ref().filter(|_| turn.op.is_check()) {
-            self.denials = if ruling.verdict.allowed { 0 } else { self.denials.saturating_add(1) };
+    pub fn count_denial(&mut self, ruling: &Ruling) {
+        self.denials = if ruling.verdict.allowed { 0 } else { self.denials.saturating_add(1) };
+    }
+
+    /// Nearly every check passes the one limit that last wrote to the account. That needs none of the
+    /// searching in `ask`, which takes over if this returns false.
+    #[inline(always)]
+    fn admit_plainly(&mut self, &Turn { op, policy, now, owed, .. }: &Turn<'_>, ruling: &mut Ruling) -> bool {
+        let ([rule], [counter]) = (&policy.rules[..], &mut self.counters[..]) else { return false };
+        let is_plain = counter.rule == *rule && !owed && policy.paid == 0 && op.cost > 0;
+        let (is_live, meter) = (counter.is_live(now), &mut counter.meter);
+        if !(is_plain
+            && is_live
+            && self.blocked_until <= now
+            && meter.room(rule, op.cost, now) >= op.cost as i64)
+        {
+            return false;
         }
+        let delay = meter.delay(rule, now);
+        ruling.marks.push(Mark { epoch: counter.epoch, spot: meter.spend(rule, op.cost, now) });
+        ruling.verdict = Verdict { allowed: true, delay, ..standing(meter, rule, now) };
+        true
     }
 
-    #[inline]
-    fn ask(&mut self, query: Query, turn: Turn<'_>) -> Ruling {
-        let Turn { op, policy, now, .. } = turn;
+    fn ask(&mut self, query: Query, turn: &Turn<'_>, ruling: &mut Ruling) {
+        let &Turn { op, policy, now, .. } = turn;
         let possible = policy.can_fit(op.cost);
         let blocked = self.blocked_until > now;
         let (mut allowed, mut lockout) = (possible && !blocked, 0);
@@ -148,7 +178,6 @@ impl<M: Meter> Account<M> {
             Some((rule, cost)) if allowed && cost > 0 => self.read(rule, now, |meter| meter.delay(rule, now)),
             _ => 0,
         };
-        let mut marks = Marks::new();
         match query {
             Query::Peek => {}
             Query::Check if !allowed => {
@@ -156,20 +185,19 @@ impl<M: Meter> Account<M> {
                     self.block(lockout, turn);
                 }
             }
-            Query::Check | Query::Charge => self.spend(turn, &mut marks),
+            Query::Check | Query::Charge => self.spend(turn, &mut ruling.marks),
         }
-        let verdict = match (allowed, query) {
+        ruling.verdict = match (allowed, query) {
             (true, _) => Verdict { allowed, delay, ..self.closest(policy, now) },
             // A charge is done with, so what matters is when the next request may come.
             (false, Query::Charge) => self.denial(policy, 1, now),
             (false, _) => self.denial(policy, op.cost, now),
         };
-        Ruling { verdict, marks }
     }
 
     #[inline]
-    pub fn spend(&mut self, turn: Turn<'_>, marks: &mut Marks) {
-        let Turn { op, policy, now, epoch, owed } = turn;
+    pub fn spend(&mut self, turn: &Turn<'_>, marks: &mut Marks) {
+        let &Turn { op, policy, now, epoch, owed } = turn;
         if op.cost == 0 {
             return;
         }
@@ -186,16 +214,8 @@ impl<M: Meter> Account<M> {
         }
     }
 
-    #[inline]
     fn standing(&self, rule: &Rule, now: u64) -> Verdict {
-        self.read(rule, now, |meter| Verdict {
-            limit: rule.limit,
-            window: rule.window,
-            remaining: meter.room(rule, 1, now).max(0) as u64,
-            reset_at: meter.reset_at(rule, now),
-            at: now,
-            ..Verdict::default()
-        })
+        self.read(rule, now, |meter| standing(meter, rule, now))
     }
 
     /// The rule with the least left. Rules are sorted by window, so a tie goes to the longest.
@@ -231,12 +251,12 @@ impl<M: Meter> Account<M> {
         Verdict { retry_at, reset_at: retry_at.max(now), ..verdict }
     }
 
-    fn block(&mut self, duration: u64, turn: Turn<'_>) {
+    fn block(&mut self, duration: u64, turn: &Turn<'_>) {
         self.blocked_until = self.blocked_until.max(turn.now + duration);
         self.owes_block |= turn.owed;
     }
 
-    fn reset(&mut self, all: bool, Turn { policy, now, owed, .. }: Turn<'_>) {
+    fn reset(&mut self, all: bool, &Turn { policy, now, owed, .. }: &Turn<'_>) {
         (self.blocked_until, self.owes_block, self.denials) = (0, false, 0);
         self.counters
             .retain(|counter| !all && policy.rules.iter().all(|rule| rule.window != counter.rule.window));
@@ -249,7 +269,7 @@ impl<M: Meter> Account<M> {
         }
     }
 
-    fn refund(&mut self, refund: &Refund, Turn { op, policy, now, .. }: Turn<'_>) {
+    fn refund(&mut self, refund: &Refund, &Turn { op, policy, now, .. }: &Turn<'_>) {
         self.denials = 0;
         for ((rule, cost), mark) in policy.costs(op.cost).zip(&refund.marks) {
             let Some(counter) = self.counter(rule.window) else { continue };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Buf;
 
-use super::account::{Account, Counter, Turn};
+use super::account::{Account, Counter, Ruling, Turn};
 use crate::config::policy::{Policy, Rule};
 use crate::op::{Action, Marks};
 use crate::strategy::{Meter, read};
@@ -59,9 +59,9 @@ impl<M: Meter> Account<M> {
     }
 
     /// Takes on `seen`, the state that Redis was left in by `turn`.
-    pub fn absorb(&mut self, seen: Self, turn: Turn<'_>) {
+    pub fn absorb(&mut self, seen: Self, turn: &Turn<'_>) {
         if matches!(turn.op.action, Action::Refund(_) | Action::Reset { .. }) {
-            self.apply(turn);
+            self.apply(turn, &mut Ruling::default());
         }
         self.blocked_until = seen.blocked_until;
         if seen.counters.len() < turn.policy.rules.len() {
@@ -80,9 +80,9 @@ impl<M: Meter> Account<M> {
     }
 
     /// Notes what Redis did, without giving up usage that Redis may lack.
-    pub fn follow(&mut self, turn: Turn<'_>, spends: usize) {
-        if !matches!(turn.op.action, Action::Ask(_)) {
-            self.apply(turn);
+    pub fn follow(&mut self, turn: &Turn<'_>, spends: usize) {
+        if !turn.op.is_query() {
+            self.apply(turn, &mut Ruling::default());
         }
         for _ in 0..spends {
             self.spend(turn, &mut Marks::new());

@@ -16,7 +16,6 @@ pub(crate) use self::account::{Ruling, Turn};
 pub(crate) use self::mirror::{Debt, Freshness};
 use self::partition::Partition;
 use crate::key::Id;
-use crate::op::Action;
 use crate::strategy::Meter;
 
 /// Growth and eviction handle one partition at a time, so this bounds the pause that a check can meet.
@@ -33,17 +32,17 @@ pub(crate) struct Seen {
 /// A [`Store`] of any strategy.
 pub(crate) trait Ledger: Send + Sync {
     /// Carries out an operation here. The store picks the epoch.
-    fn apply(&self, turn: Turn<'_>) -> Option<Ruling>;
+    fn apply(&self, turn: &mut Turn<'_>, ruling: &mut Ruling);
 
     /// Repeats a step that Redis took `count` times, on the state that it replied with, and keeps the
     /// result. `None` if the reply is malformed.
     fn replay(
         &self,
-        turn: Turn<'_>,
+        turn: &Turn<'_>,
         count: usize,
         reply: &mut &[u8],
         freshness: Freshness,
-        rulings: &mut Vec<Option<Ruling>>,
+        rulings: &mut Vec<Ruling>,
     ) -> Option<Seen>;
 
     /// What Redis must be told about `id`, if it is stale.
@@ -89,7 +88,7 @@ impl<M: Meter> Store<M> {
     }
 
     /// Locks the partition of `id`, and finds its account there.
-    #[inline]
+    #[inline(always)]
     fn find(&self, id: &Id) -> (MutexGuard<'_, Partition<M>>, Option<usize>) {
         let hash = self.hasher.hash_one(id);
         // The table uses the hash's lowest and highest bits.
@@ -117,7 +116,7 @@ impl<M: Meter> Store<M> {
     fn update<T>(
         &self,
         (partition, index): (&mut Partition<M>, Option<usize>),
-        turn: Turn<'_>,
+        turn: &Turn<'_>,
         synced: u32,
         change: impl FnOnce(&mut Account<M>) -> T,
     ) -> T {
@@ -134,48 +133,49 @@ impl<M: Meter> Store<M> {
 }
 
 impl<M: Meter> Ledger for Store<M> {
-    fn apply(&self, turn: Turn<'_>) -> Option<Ruling> {
+    fn apply(&self, turn: &mut Turn<'_>, ruling: &mut Ruling) {
         let (mut partition, index) = self.find(&turn.op.id);
         partition.epoch = partition.epoch.wrapping_add(1);
-        let turn = Turn { epoch: partition.epoch, ..turn };
-        let ruling = self.update((&mut partition, index), turn, 0, |account| {
+        turn.epoch = partition.epoch;
+        self.update((&mut partition, index), turn, 0, |account| {
             if turn.owed {
                 account.synced = 0;
             }
-            let ruling = account.apply(turn);
-            account.count_denial(turn, &ruling);
-            ruling
+            account.apply(turn, ruling);
+            if turn.op.is_check() {
+                account.count_denial(ruling);
+            }
         });
-        if let Some(ruling) = ruling.as_ref().filter(|_| turn.op.is_check()) {
+        if turn.op.is_check() {
             partition.count(turn.policy.row, ruling.verdict.allowed);
         }
-        ruling
     }
 
     fn replay(
         &self,
-        turn: Turn<'_>,
+        turn: &Turn<'_>,
         count: usize,
         reply: &mut &[u8],
         freshness: Freshness,
-        rulings: &mut Vec<Option<Ruling>>,
+        rulings: &mut Vec<Ruling>,
     ) -> Option<Seen> {
         let mut seen = Account::<M>::decode(reply, turn.policy)?;
-        // Only queries reply with the state that they found. The rest reply with the state they left.
-        let is_query = matches!(turn.op.action, Action::Ask(_));
         rulings.clear();
-        rulings.extend((0..count).map(|_| if is_query { seen.apply(turn) } else { None }));
+        rulings.resize_with(count, Ruling::default);
+        // Only queries reply with the state that they found. The rest reply with the state they left.
+        if turn.op.is_query() {
+            rulings.iter_mut().for_each(|ruling| seen.apply(turn, ruling));
+        }
 
         let (mut partition, index) = self.find(&turn.op.id);
         Some(self.update((&mut partition, index), turn, freshness.current, |account| {
             let stale = account.synced < freshness.failed_in;
             if stale {
-                account
-                    .follow(turn, rulings.iter().flatten().filter(|ruling| !ruling.marks.is_empty()).count());
+                account.follow(turn, rulings.iter().filter(|ruling| !ruling.marks.is_empty()).count());
             } else {
                 account.absorb(seen, turn);
             }
-            rulings.iter().for_each(|ruling| account.count_denial(turn, ruling));
+            rulings.iter().filter(|_| turn.op.is_check()).for_each(|ruling| account.count_denial(ruling));
             Seen { denials: account.denials, stale }
         }))
     }

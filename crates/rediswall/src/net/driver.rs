@@ -1,5 +1,7 @@
 //! Runs an engine on tokio, for any number of submitting tasks or threads.
 
+use std::collections::VecDeque;
+use std::collections::vec_deque::Drain;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -23,7 +25,7 @@ pub trait Courier: Send + Sync + 'static {
     type Waiter: Send + 'static;
 
     /// Called with no lock held, once for each round that produced answers or events.
-    fn deliver(&self, shared: &Shared, answers: std::vec::Drain<'_, (Self::Waiter, Outcome)>);
+    fn deliver(&self, shared: &Shared, answers: Drain<'_, (Self::Waiter, Outcome)>);
 }
 
 pub struct Driver<C: Courier> {
@@ -110,7 +112,7 @@ async fn run<C: Courier>(running: Running<C>) {
     let Backend::Url(target) = driver.shared.backend() else { return };
     let link = Link::new(target, &driver.shared);
     let mut flights = FuturesUnordered::new();
-    let (mut replies, mut answers) = (Vec::<(u64, Result<Vec<u8>, _>)>::new(), Vec::new());
+    let (mut replies, mut answers) = (Vec::<(u64, Result<Vec<u8>, _>)>::new(), VecDeque::new());
     let mut timer = std::pin::pin!(sleep_until(Instant::now()));
     let (mut is_armed, mut has_rung) = (false, true);
     // An earlier task may have gone down with calls in flight.
@@ -148,7 +150,8 @@ async fn run<C: Courier>(running: Running<C>) {
                 tokio::task::yield_now().await;
             }
             Some(reply) = flights.next() => replies.push(reply),
-            () = driver.wake.notified() => {}
+            // Other tasks that are ready get to add their checks to the batch.
+            () = driver.wake.notified() => tokio::task::yield_now().await,
         }
         while let Some(Some(reply)) = flights.next().now_or_never() {
             replies.push(reply);

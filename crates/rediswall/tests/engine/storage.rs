@@ -47,15 +47,15 @@ fn version_1_values_open() {
 #[test]
 fn a_version_1_log_opens() {
     let server = Server::start();
-    // One sealed page with a unit every ms, ending 59 ms before START, then 2 units at START.
-    let entries: Vec<_> = (1..=41).flat_map(|n| [(START - 100 + n, 6), (n, 6)]).collect();
+    // One sealed page with a unit every ms, ending 75 ms before START, then 2 units at START.
+    let entries: Vec<_> = (1..=25).flat_map(|n| [(START - 100 + n, 6), (n, 6)]).collect();
     let page = [pack(&[(0, 6)]), pack(&entries)].concat();
     let head = [
         (START, 6),
         (START - 99, 6),
-        (43, 6),
+        (27, 6),
         (0, 6),
-        (41, 6),
+        (25, 6),
         (0, 5),
         (0, 4),
         (1, 4),
@@ -67,7 +67,7 @@ fn a_version_1_log_opens() {
     write.arg("rw:n:s{a}").arg("v").arg(counter(&head)).arg(pack(&[(60_000, 5), (0, 4)])).arg(page);
     write.exec(&mut server.connect()).unwrap();
     let mut rig =
-        Rig::new(Some(&server), options("sliding-window", json!({ "limit": 50, "windowMs": 60_000 })));
+        Rig::new(Some(&server), options("sliding-window", json!({ "limit": 34, "windowMs": 60_000 })));
     assert_eq!(rig.remaining("a"), 7);
     rig.jump(59_910);
     assert_eq!(rig.remaining("a"), 17);
@@ -111,7 +111,7 @@ fn a_log_deletes_its_expired_pages() {
         assert!(rig.check("a").allowed());
         rig.jump(1);
     }
-    assert!(server.run::<u64>(&["HLEN", "rw:n:s{a}"]) <= 200 / 41 + 2);
+    assert!(server.run::<u64>(&["HLEN", "rw:n:s{a}"]) <= 200 / 25 + 2);
 }
 
 #[test]

@@ -160,7 +160,7 @@ fn a_resent_refund_or_reset_applies_once() {
         for (op, left) in undo.into_iter().zip([4, 7]) {
             rig.submit(op);
             rig.engine.flush(rig.now);
-            let call = rig.engine.calls.pop().unwrap();
+            let call = rig.engine.calls.pop_front().unwrap();
             let reply = rig.execute(&call).unwrap();
             rig.engine.reply(call.id, Ok(&reply), rig.now);
             rig.admitted("a", 3);
