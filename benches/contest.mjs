@@ -8,9 +8,9 @@ import { execFile } from "node:child_process";
 import { createInterface } from "node:readline";
 import { promisify } from "node:util";
 import { freePort, listening, run, startRedis } from "../tests/support/servers.mjs";
-import { PYTHON, root } from "../tests/support/worker.mjs";
+import { PYTHON, root, TARGET } from "../tests/support/worker.mjs";
 
-export const RUST = `${process.env.CARGO_TARGET_DIR ?? `${root}target`}/release/rediswall-bench`;
+export const RUST = `${TARGET}/release/rediswall-bench`;
 
 const DEFAULTS = {
   library: "rediswall",
@@ -49,7 +49,14 @@ async function launch(scope, language, spec) {
   if (spec.framework) {
     await listening(spec.port);
     return async (ms) => {
-      const load = ["-t1", `-c${spec.inFlight}`, `-d${Math.ceil(ms / 1000)}`, "-s", `${root}benches/wrk.lua`, `http://127.0.0.1:${spec.port}/`];
+      const load = [
+        "-t1",
+        `-c${spec.inFlight}`,
+        `-d${Math.ceil(ms / 1000)}`,
+        "-s",
+        `${root}benches/wrk.lua`,
+        `http://127.0.0.1:${spec.port}/`,
+      ];
       return JSON.parse((await promisify(execFile)("wrk", load)).stdout.trim().split("\n").at(-1));
     };
   }
@@ -71,7 +78,11 @@ function verify(label, spec, slices) {
   const [rounds, extra] = [Math.floor(total("ops") / spec.ids), total("ops") % spec.ids];
   const expected = extra * Math.min(rounds + 1, spec.limit) + (spec.ids - extra) * Math.min(rounds, spec.limit);
   assert.equal(total("admitted"), expected, `${label} admitted the wrong number`);
-  assert.equal(slices.some((slice) => slice.fallback), Boolean(spec.withoutRedis), `${label}: who answered`);
+  assert.equal(
+    slices.some((slice) => slice.fallback),
+    Boolean(spec.withoutRedis),
+    `${label}: who answered`,
+  );
 }
 
 /**
@@ -83,7 +94,14 @@ export function contest({ language, shared, contenders, rounds = 7, sliceMs = 30
     const server = await backend(scope);
     const entries = [];
     for (const [label, own] of Object.entries(contenders)) {
-      const spec = { ...DEFAULTS, url: server.url, target: server.target, name: `bench${entries.length}`.padEnd(8, "-"), ...shared, ...own };
+      const spec = {
+        ...DEFAULTS,
+        url: server.url,
+        target: server.target,
+        name: `bench${entries.length}`.padEnd(8, "-"),
+        ...shared,
+        ...own,
+      };
       const slice = await launch(scope, spec.language ?? language, spec);
       entries.push({ label, spec, slice, slices: [await slice(Math.min(sliceMs * 2, 2000))] });
     }

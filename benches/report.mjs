@@ -18,18 +18,25 @@ function describe({ ratio, low, high }, target) {
 
 export function report({ title, contenders, chart }, results) {
   const labels = Object.keys(contenders);
-  const [best] = labels.filter((label) => contenders[label].peer).sort((a, b) => rateOf(results[b]) - rateOf(results[a]));
+  const [best] = labels
+    .filter((label) => contenders[label].peer)
+    .sort((a, b) => rateOf(results[b]) - rateOf(results[a]));
   const isHttp = "p99" in results[best][0];
   const rows = labels.map((label) => {
     const [{ peer, aside, goal, against = {}, countsCalls }, slices] = [contenders[label], results[label]];
     const middle = (field) => median(slices.map((slice) => slice[field]));
     const notes = peer || aside ? [label === best ? "the base" : ""] : [describe(compare(slices, results[best]), goal)];
-    for (const [other, bar] of Object.entries(against)) notes.push(`against "${other}" ${describe(compare(slices, results[other]), bar)}`);
+    for (const [other, bar] of Object.entries(against))
+      notes.push(`against "${other}" ${describe(compare(slices, results[other]), bar)}`);
     if (countsCalls) {
       const denials = slices.slice(1).reduce((sum, slice) => sum + slice.ops, 0);
       notes.push(`${((1000 * (slices.at(-1).calls - slices[0].calls)) / denials).toFixed(2)} Redis calls per 1,000`);
     }
-    const detail = isHttp ? ["p50", "p95", "p99"].map((field) => middle(field).toFixed(1)).join(" / ") : middle("redisUs") > 0.005 ? middle("redisUs").toFixed(2) : "";
+    const detail = isHttp
+      ? ["p50", "p95", "p99"].map((field) => middle(field).toFixed(1)).join(" / ")
+      : middle("redisUs") > 0.005
+        ? middle("redisUs").toFixed(2)
+        : "";
     return [label, Number(rateOf(slices).toPrecision(3)).toLocaleString("en"), detail, notes.join("; ")];
   });
   const head = ["", "per second", isHttp ? "p50 / p95 / p99, ms" : "Redis CPU, µs", "ratio (range)"];
@@ -42,7 +49,10 @@ export function report({ title, contenders, chart }, results) {
 export function drawChart(bars) {
   const x = (ratio) => Math.round(450 + 75 * Math.log2(ratio));
   const height = 60 + 36 * bars.length;
-  const grid = [1, 2, 4, 8, 16].map((tick) => `<path d="M${x(tick)} 46V${height - 8}" stroke="${tick === 1 ? "#555" : "#ddd"}"/><text x="${x(tick)}" y="40" text-anchor="middle" fill="#555">${tick}x</text>`);
+  const grid = [1, 2, 4, 8, 16].map(
+    (tick) =>
+      `<path d="M${x(tick)} 46V${height - 8}" stroke="${tick === 1 ? "#555" : "#ddd"}"/><text x="${x(tick)}" y="40" text-anchor="middle" fill="#555">${tick}x</text>`,
+  );
   const rows = bars.map(({ title, peer, ratio }, index) => {
     const [y, left, right] = [52 + 36 * index, x(Math.min(ratio, 1)), x(Math.max(ratio, 1))];
     return [

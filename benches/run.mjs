@@ -20,7 +20,10 @@ execFileSync(`${root}scripts/need`, ["redis-server", "wrk"], { stdio: "inherit" 
 function publish(group, text) {
   const page = `${root}docs/performance.md`;
   const section = RegExp(`(?<=<!-- ${group} -->\n)[^]*?(?=<!-- end -->)`);
-  writeFileSync(page, readFileSync(page, "utf8").replace(section, () => `\n${text}\n`));
+  writeFileSync(
+    page,
+    readFileSync(page, "utf8").replace(section, () => `\n${text}\n`),
+  );
 }
 
 const bars = [];

@@ -20,16 +20,35 @@ function capped(spec) {
 async function* measure(scope) {
   const { url } = await absentRedis(scope);
   for (const strategy of STRATEGIES) {
-    const { resident, keys, longestMs, escapes } = capped({ op: "spray", url, strategy, ids: 1e7, limit: 100, windowMs: 400 * DAY });
+    const { resident, keys, longestMs, escapes } = capped({
+      op: "spray",
+      url,
+      strategy,
+      ids: 1e7,
+      limit: 100,
+      windowMs: 400 * DAY,
+    });
     assert.equal(escapes, 0, "the exhausted client stayed limited");
     const growth = [1, 4, 9].map((tenth) => megabytes(resident[tenth])).join(", ");
-    yield [`10 million identifiers in an outage, ${strategy}`, `${growth} MB after 2, 5 and 10 million; ${Math.round(resident[9] / keys)} B per key; longest check ${longestMs.toFixed(1)} ms`];
+    yield [
+      `10 million identifiers in an outage, ${strategy}`,
+      `${growth} MB after 2, 5 and 10 million; ${Math.round(resident[9] / keys)} B per key; longest check ${longestMs.toFixed(1)} ms`,
+    ];
   }
 
   const server = await startRedis(scope, "user timeless on >pw ~* +@all -time");
   for (const limit of [100, 10_000, 100_000]) {
-    const { bytes, expiryMs } = capped({ op: "log", url: server.url.replace("//", "//timeless:pw@"), name: `log${limit}`.padEnd(8, "-"), limit, windowMs: DAY });
-    yield [`A log of ${limit.toLocaleString("en")} requests, 1 ms apart`, `${(bytes / limit).toFixed(1)} B each in Redis; ${expiryMs.toFixed(2)} ms round trip when they expire together`];
+    const { bytes, expiryMs } = capped({
+      op: "log",
+      url: server.url.replace("//", "//timeless:pw@"),
+      name: `log${limit}`.padEnd(8, "-"),
+      limit,
+      windowMs: DAY,
+    });
+    yield [
+      `A log of ${limit.toLocaleString("en")} requests, 1 ms apart`,
+      `${(bytes / limit).toFixed(1)} B each in Redis; ${expiryMs.toFixed(2)} ms round trip when they expire together`,
+    ];
   }
 
   const redis = await makeClient("ioredis", server.target);
@@ -49,7 +68,10 @@ async function* measure(scope) {
   const huge = Buffer.alloc(1e6, "x").toString();
   const times = [];
   for (let n = 0; n < 21; n++) times.push((await timed(() => limiter.check(huge)))[1]);
-  yield ["A 1 MB identifier", `${median(times).toFixed(1)} ms a check; its key is ${(await redis.keys("*{#*"))[0].length} bytes`];
+  yield [
+    "A 1 MB identifier",
+    `${median(times).toFixed(1)} ms a check; its key is ${(await redis.keys("*{#*"))[0].length} bytes`,
+  ];
 
   const [burst, burstMs] = await timed(() => Promise.all(Array.from({ length: 1e5 }, (_, n) => limiter.check(n))));
   assert.ok(burst.every((result) => result.source === "redis"));
@@ -64,7 +86,10 @@ async function* measure(scope) {
   }
   const slowest = (await Promise.all(pending)).reduce((a, b) => Math.max(a, b));
   const calls = limiter.stats().redis.calls - callsBefore;
-  yield ["A frozen Redis under 5 s of steady load from Node", `all ${pending.length.toLocaleString("en")} answered, the slowest in ${slowest.toFixed(0)} ms; at most ${mostWaiting.toLocaleString("en")} waiting; ${calls} calls sent`];
+  yield [
+    "A frozen Redis under 5 s of steady load from Node",
+    `all ${pending.length.toLocaleString("en")} answered, the slowest in ${slowest.toFixed(0)} ms; at most ${mostWaiting.toLocaleString("en")} waiting; ${calls} calls sent`,
+  ];
 }
 
 export function soak() {

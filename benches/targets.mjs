@@ -10,7 +10,12 @@ export const nodePeers = (more) => ({
   "rate-limit-redis": { peer: true, library: "rate-limit-redis" },
   "rate-limit-redis, auto-pipelined": { peer: true, library: "rate-limit-redis", autoPipelining: true },
   "rate-limiter-flexible": { peer: true, library: "rate-limiter-flexible", ...more },
-  "rate-limiter-flexible, auto-pipelined": { peer: true, library: "rate-limiter-flexible", autoPipelining: true, ...more },
+  "rate-limiter-flexible, auto-pipelined": {
+    peer: true,
+    library: "rate-limiter-flexible",
+    autoPipelining: true,
+    ...more,
+  },
 });
 
 const expressPeers = {
@@ -22,16 +27,38 @@ const expressPeers = {
 const flood = { ids: 1, limit: 100, windowMs: 400 * DAY };
 
 export const NODE = [
-  { title: "Node, 256 in flight, 10,000 identifiers", contenders: { ...nodePeers(), ...each([2, 4, 3, 3]) }, chart: "fixed-window" },
-  { title: "Node, 256 in flight, one identifier", shared: { ids: 1 }, contenders: { ...nodePeers(), ...each([10, 10, 10, 10, 10]) }, chart: "sliding-window" },
-  { title: "Node, one in flight", shared: { inFlight: 1 }, contenders: { ...nodePeers(), ...each([0.8, 0.9, 0.9, 0.9, 0.9]) }, chart: "sliding-window" },
+  {
+    title: "Node, 256 in flight, 10,000 identifiers",
+    contenders: { ...nodePeers(), ...each([2, 4, 3, 3]) },
+    chart: "fixed-window",
+  },
+  {
+    title: "Node, 256 in flight, one identifier",
+    shared: { ids: 1 },
+    contenders: { ...nodePeers(), ...each([10, 10, 10, 10, 10]) },
+    chart: "sliding-window",
+  },
+  {
+    title: "Node, one in flight",
+    shared: { inFlight: 1 },
+    contenders: { ...nodePeers(), ...each([0.8, 0.9, 0.9, 0.9, 0.9]) },
+    chart: "sliding-window",
+  },
   {
     title: "Node, one client flooding past its limit",
     shared: flood,
     contenders: {
       ...nodePeers(),
-      "rate-limiter-flexible, inMemoryBlockOnConsumed": { library: "rate-limiter-flexible", blocksInMemory: true, aside: true },
-      "sliding-window": { goal: 20, countsCalls: true, against: { "rate-limiter-flexible, inMemoryBlockOnConsumed": undefined } },
+      "rate-limiter-flexible, inMemoryBlockOnConsumed": {
+        library: "rate-limiter-flexible",
+        blocksInMemory: true,
+        aside: true,
+      },
+      "sliding-window": {
+        goal: 20,
+        countsCalls: true,
+        against: { "rate-limiter-flexible, inMemoryBlockOnConsumed": undefined },
+      },
     },
   },
   {
@@ -63,9 +90,24 @@ const blocking = { blocking: true, inFlight: 1 };
 const limits = { peer: true, library: "limits" };
 
 export const PYTHON = [
-  { title: "Python async, 64 in flight", shared: { inFlight: 64 }, contenders: { ...pythonPeers, "sliding-window": { goal: 10 } }, chart: "sliding-window" },
-  { title: "Python blocking", shared: blocking, contenders: { limits, "sliding-window": { goal: 1.5 } }, chart: "sliding-window" },
-  { title: "Python memory://", shared: { ...blocking, url: "memory://" }, contenders: { limits, "sliding-window": { goal: 10 } }, chart: "sliding-window" },
+  {
+    title: "Python async, 64 in flight",
+    shared: { inFlight: 64 },
+    contenders: { ...pythonPeers, "sliding-window": { goal: 10 } },
+    chart: "sliding-window",
+  },
+  {
+    title: "Python blocking",
+    shared: blocking,
+    contenders: { limits, "sliding-window": { goal: 1.5 } },
+    chart: "sliding-window",
+  },
+  {
+    title: "Python memory://",
+    shared: { ...blocking, url: "memory://" },
+    contenders: { limits, "sliding-window": { goal: 10 }, "fixed-window": { strategy: "fixed-window", goal: 10 } },
+    chart: "sliding-window",
+  },
   {
     title: "FastAPI, 50 connections",
     shared: { framework: "fastapi", inFlight: 50 },
@@ -89,12 +131,25 @@ export const rustPeers = {
 const tasks = (goal) => ({ ...rustPeers, "one thread": { goal }, "two workers": { threads: 2, goal } });
 
 export const RUST = [
-  { title: "Rust, 256 tasks, 10,000 identifiers", shared: { strategy: "fixed-window" }, contenders: tasks(1.5), chart: "one thread" },
-  { title: "Rust, 256 tasks, one identifier", shared: { strategy: "fixed-window", ids: 1 }, contenders: tasks(5), chart: "one thread" },
+  {
+    title: "Rust, 256 tasks, 10,000 identifiers",
+    shared: { strategy: "fixed-window" },
+    contenders: tasks(1.5),
+    chart: "one thread",
+  },
+  {
+    title: "Rust, 256 tasks, one identifier",
+    shared: { strategy: "fixed-window", ids: 1 },
+    contenders: tasks(5),
+    chart: "one thread",
+  },
   ...[1, 2].map((threads) => ({
     title: `Rust memory://, ${threads === 1 ? "one thread" : "two threads"}`,
     shared: { url: "memory://", strategy: "token-bucket", threads },
-    contenders: { "governor, keyed": { peer: true, library: "governor" }, "token-bucket": { library: "rediswall-blocking", goal: 1 } },
+    contenders: {
+      "governor, keyed": { peer: true, library: "governor" },
+      "token-bucket": { library: "rediswall-blocking", goal: 1 },
+    },
     chart: "token-bucket",
   })),
 ].map((contest) => ({ language: "rust", ...contest }));

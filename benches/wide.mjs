@@ -36,7 +36,11 @@ async function dead(scope) {
 
 const perLanguage = (language) =>
   [
-    ...["sliding-window", "token-bucket"].map((strategy) => ({ title: `operations, ${strategy}`, shared: { strategy }, contenders: OPERATIONS })),
+    ...["sliding-window", "token-bucket"].map((strategy) => ({
+      title: `operations, ${strategy}`,
+      shared: { strategy },
+      contenders: OPERATIONS,
+    })),
     { title: "a million identifiers", shared: { ids: 1e6 }, contenders: { ...peers[language], ...pair } },
     { title: "1 ms of added round trip", backend: distant, contenders: { ...peers[language], ...pair } },
     {
@@ -45,32 +49,58 @@ const perLanguage = (language) =>
       shared: { client: "url" },
       contenders: { "memory://": { peer: true, url: "memory://" }, "the fallback": { withoutRedis: true } },
     },
-  ].map((it) => ({ ...it, language, title: `${language}: ${it.title}`, shared: { inFlight: inFlight(language), ...it.shared } }));
+  ].map((it) => ({
+    ...it,
+    language,
+    title: `${language}: ${it.title}`,
+    shared: { inFlight: inFlight(language), ...it.shared },
+  }));
 
-const adapters = Object.entries({ fastify: "node", koa: "node", hono: "node", axum: "rust" }).map(([framework, language]) => ({
-  title: `${framework}, 100 connections`,
-  language,
-  shared: { framework, inFlight: 100 },
-  sliceMs: 1000,
-  rounds: 3,
-  contenders: { "no limiter": { peer: true, library: "none" }, "sliding-window": {} },
-}));
+const adapters = Object.entries({ fastify: "node", koa: "node", hono: "node", axum: "rust" }).map(
+  ([framework, language]) => ({
+    title: `${framework}, 100 connections`,
+    language,
+    shared: { framework, inFlight: 100 },
+    sliceMs: 1000,
+    rounds: 3,
+    contenders: { "no limiter": { peer: true, library: "none" }, "sliding-window": {} },
+  }),
+);
 
 const nodeOnly = [
-  { title: "clients", contenders: { ioredis: { peer: true }, "ioredis 5": { client: "ioredis5" }, "node-redis": { client: "node-redis" }, URL: { client: "url" } } },
+  {
+    title: "clients",
+    contenders: {
+      ioredis: { peer: true },
+      "ioredis 5": { client: "ioredis5" },
+      "node-redis": { client: "node-redis" },
+      URL: { client: "url" },
+    },
+  },
   { title: "skewed traffic", shared: { ids: 100_000, skewed: true }, contenders: { ...nodePeers(), ...pair } },
   { title: "100 identifiers", shared: { ids: 100 }, contenders: { ...nodePeers(), ...pair } },
   {
     title: "limits and log lengths, 1,000 identifiers",
     shared: { ids: 1000, windowMs: 400 * DAY },
-    contenders: { "limit 1,000,000": { peer: true, limit: 1e6 }, "limit 5, 100,000 identifiers": { limit: 5, ids: 1e5 }, "entries expiring throughout": { windowMs: 2000 } },
+    contenders: {
+      "limit 1,000,000": { peer: true, limit: 1e6 },
+      "limit 5, 100,000 identifiers": { limit: 5, ids: 1e5 },
+      "entries expiring throughout": { windowMs: 2000 },
+    },
   },
   {
     title: "Cluster of three",
     backend: cluster,
     contenders: { ...nodePeers(), ...pair, "fixed-window, URL": { strategy: "fixed-window", client: "url" } },
   },
-  { title: "memory://", shared: { url: "memory://", client: "url" }, contenders: Object.fromEntries(STRATEGIES.map((strategy, n) => [strategy, { strategy, peer: n === 0 }])) },
+  {
+    title: "memory://",
+    shared: { url: "memory://", client: "url" },
+    contenders: Object.fromEntries(STRATEGIES.map((strategy, n) => [strategy, { strategy, peer: n === 0 }])),
+  },
 ].map((it) => ({ ...it, language: "node", title: `node: ${it.title}` }));
 
-export const WIDE = [...["node", "python", "rust"].flatMap(perLanguage), ...nodeOnly, ...adapters].map((it) => ({ rounds: 3, ...it }));
+export const WIDE = [...["node", "python", "rust"].flatMap(perLanguage), ...nodeOnly, ...adapters].map((it) => ({
+  rounds: 3,
+  ...it,
+}));

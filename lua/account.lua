@@ -4,222 +4,154 @@
 --   RESET    missing usage was reset on purpose, so a write-back must not restore it
 --   APPLIED  the last refund or reset from `sender`, so that a resend does nothing
 
-local CHECK, PEEK, CHARGE, REFUND, LOCK, WIPE, RESTORE, DELETE = 0, 1, 2, 3, 4, 5, 6, 7
+local NOTE, NOTE_SIZE = '<BI6I6I6', 19
 
--- How many of `count` checks fit into `units`.
-local function fitting(units, cost, count)
-  if units >= cost * count then return count end
-  return units < cost and 0 or floor(units / cost)
+local counters, expiries, applied, blocked, reset_until, fresh_epoch
+
+local function parse(value)
+  counters, expiries, applied, blocked, reset_until = {}, {}, nil, 0, 0
+  if not value then return end
+  if type(value) ~= 'string' or value == '' then error(FOREIGN, 0) end
+  local from = 1
+  while from <= #value do
+    local kind = value:byte(from)
+    local length = kind == COUNTER and size(value, from) or NOTE_SIZE
+    if kind < COUNTER or kind > APPLIED or from + length - 1 > #value then error(FOREIGN, 0) end
+    if kind == COUNTER then
+      local record = value:sub(from, from + length - 1)
+      local expires = load(record)
+      if window == 0 then error(FOREIGN, 0) end
+      if expires > now or pinned and pinned() then
+        counters[window], expiries[window] = record, expires
+      end
+    else
+      local _, expires, who, serial = read(NOTE, value, from)
+      if expires > now then
+        if kind == BLOCK then
+          blocked = expires
+        elseif kind == RESET then
+          reset_until = expires
+        else
+          applied = applied or {}
+          applied[who] = { expires = expires, serial = serial }
+        end
+      end
+    end
+    from = from + length
+  end
 end
 
--- Returns the function that carries out any step. Lua makes every closure anew on each call of the
--- script, which is a fifth of the cost of a lone check, so these are made only if they are needed.
-local function accountant(values)
-  local NOTE, NOTE_SIZE = '<BI6I6I6', 19
+local function last_expiry()
+  local latest = max(blocked, reset_until)
+  for _, expires in pairs(expiries) do
+    if expires > latest then latest = expires end
+  end
+  return latest
+end
 
-  local counters, expiries, applied, blocked, reset_until, fresh_epoch
-
-  local function parse(value)
-    counters, expiries, applied, blocked, reset_until = {}, {}, nil, 0, 0
-    if not value then return end
-    if type(value) ~= 'string' or value == '' then error(FOREIGN, 0) end
-    local from = 1
-    while from <= #value do
-      local kind = value:byte(from)
-      local length = kind == COUNTER and size(value, from) or NOTE_SIZE
-      if kind < COUNTER or kind > APPLIED or from + length - 1 > #value then error(FOREIGN, 0) end
-      if kind == COUNTER then
-        local record = value:sub(from, from + length - 1)
-        local expires = load(record)
-        if window == 0 then error(FOREIGN, 0) end
-        if expires > now or pinned and pinned() then
-          counters[window], expiries[window] = record, expires
-        end
-      else
-        local _, expires, who, serial = read(NOTE, value, from)
-        if expires > now then
-          if kind == BLOCK then
-            blocked = expires
-          elseif kind == RESET then
-            reset_until = expires
-          else
-            applied = applied or {}
-            applied[who] = { expires = expires, serial = serial }
-          end
-        end
-      end
-      from = from + length
+-- The value to store, and how long to keep it.
+local function serialize()
+  local value, latest = '', max(blocked, reset_until)
+  for span, record in pairs(counters) do
+    local expires, period = expiries[span], period_of(span)
+    value, latest = value .. record, max(latest, expires - expires % period + period)
+  end
+  if blocked > 0 then value = value .. pack(NOTE, BLOCK, blocked, 0, 0) end
+  if reset_until > 0 then value = value .. pack(NOTE, RESET, reset_until, 0, 0) end
+  if applied then
+    for who, note in pairs(applied) do
+      value, latest = value .. pack(NOTE, APPLIED, note.expires, who, note.serial), max(latest, note.expires)
     end
   end
+  return value, latest
+end
 
-  local function last_expiry()
-    local latest = max(blocked, reset_until)
-    for _, expires in pairs(expiries) do
-      if expires > latest then latest = expires end
+local function open(rule)
+  local record = counters[rule.window]
+  if record then
+    if load(record) <= now then epoch = fresh_epoch end
+  else
+    window, epoch = rule.window, fresh_epoch
+    clear()
+  end
+  advance(rule)
+  return record
+end
+
+local function close(rule)
+  counters[window], expiries[window] = save(rule)
+end
+
+local function block_note()
+  return blocked > 0 and pack(NOTE, BLOCK, blocked, 0, 0) or ''
+end
+
+-- The state as it now stands, for the caller's own copy.
+local function report(rules)
+  local reply = block_note()
+  for _, rule in ipairs(rules) do
+    local record = open(rule)
+    if record then reply = reply .. (view and view(0) or record) end
+  end
+  return reply
+end
+
+-- True the first time that this sender's `serial` is seen. A resend cannot outlive the deadline;
+-- without Redis's clock there is none, and the note lasts as long as the usage.
+local function first_time(serial)
+  applied = applied or {}
+  if applied[sender] and applied[sender].serial >= serial then return false end
+  applied[sender] = { serial = serial, expires = timed and deadline + 1 or max(last_expiry(), now + 1) }
+  return true
+end
+
+local function wipe(span)
+  if not counters[span] then return end
+  load(counters[span])
+  epoch = fresh_epoch -- so that older checks can no longer be refunded
+  clear(true)
+  close({ slowest = 1 })
+end
+
+-- Empties the counters of `rules`, or with none all of them, and lifts the block.
+local function reset(rules)
+  reset_until, blocked = last_expiry(), 0
+  if #rules == 0 then
+    for span in pairs(counters) do wipe(span) end
+  end
+  for _, rule in ipairs(rules) do wipe(rule.window) end
+end
+
+-- Adds the usage that a caller admitted during an outage, or more if Redis has less than the caller
+-- knew of. The caller lists all that it knows, oldest first; its own `pending` units are the newest.
+local function restore(rule)
+  local known_epoch, was_reset, pending, count
+  known_epoch, was_reset, pending, count, at = read('<I4BdB', program, at)
+  local usage, total = {}, 0
+  for _ = 1, count do
+    local expires, units
+    expires, units, at = read('<dd', program, at)
+    if expires > now then usage[#usage + 1], total = { expires, units }, total + units end
+  end
+  if was_reset == 1 then reset({ rule }) end
+  if not open(rule) then epoch = known_epoch end
+  local missing = reset_until > 0 and 0 or total - held(rule)
+  local skip = total - min(max(pending, missing), rule.burst * WINDOWS_HELD - held(rule))
+  local changed = false
+  for _, item in ipairs(usage) do
+    local units = min(item[2] - max(skip, 0), room(rule, 0))
+    skip = skip - item[2]
+    if units > 0 then
+      spend(rule, units, item[1])
+      changed = true
     end
-    return latest
   end
+  if changed then close(rule) end
+end
 
-  -- The value to store, and how long to keep it.
-  local function serialize()
-    local value, latest = '', max(blocked, reset_until)
-    for span, record in pairs(counters) do
-      local expires, period = expiries[span], period_of(span)
-      value, latest = value .. record, max(latest, expires - expires % period + period)
-    end
-    if blocked > 0 then value = value .. pack(NOTE, BLOCK, blocked, 0, 0) end
-    if reset_until > 0 then value = value .. pack(NOTE, RESET, reset_until, 0, 0) end
-    if applied then
-      for who, note in pairs(applied) do
-        value, latest = value .. pack(NOTE, APPLIED, note.expires, who, note.serial), max(latest, note.expires)
-      end
-    end
-    return value, latest
-  end
-
-  local function open(rule)
-    local record = counters[rule.window]
-    if record then
-      if load(record) <= now then epoch = fresh_epoch end
-    else
-      window, epoch = rule.window, fresh_epoch
-      clear()
-    end
-    advance(rule)
-    return record
-  end
-
-  local function close(rule)
-    counters[window], expiries[window] = save(rule)
-  end
-
-  local function block_note()
-    return blocked > 0 and pack(NOTE, BLOCK, blocked, 0, 0) or ''
-  end
-
-  -- The state as it now stands, for the caller's own copy.
-  local function report(rules)
-    local reply = block_note()
-    for _, rule in ipairs(rules) do
-      local record = open(rule)
-      if record then reply = reply .. (view and view(0) or record) end
-    end
-    return reply
-  end
-
-  -- True the first time that this sender's `serial` is seen. A resend cannot outlive the deadline;
-  -- without Redis's clock there is none, and the note lasts as long as the usage.
-  local function first_time(serial)
-    applied = applied or {}
-    if applied[sender] and applied[sender].serial >= serial then return false end
-    applied[sender] = { serial = serial, expires = timed and deadline + 1 or max(last_expiry(), now + 1) }
-    return true
-  end
-
-  local function wipe(span)
-    if not counters[span] then return end
-    load(counters[span])
-    epoch = fresh_epoch -- so that older checks can no longer be refunded
-    clear(true)
-    close({ slowest = 1 })
-  end
-
-  -- Empties the counters of `rules`, or with none all of them, and lifts the block.
-  local function reset(rules)
-    reset_until, blocked = last_expiry(), 0
-    if #rules == 0 then
-      for span in pairs(counters) do wipe(span) end
-    end
-    for _, rule in ipairs(rules) do wipe(rule.window) end
-  end
-
-  -- Adds the usage that a caller admitted during an outage, or more if Redis has less than the caller
-  -- knew of. The caller lists all that it knows, oldest first; its own `pending` units are the newest.
-  local function restore(rule)
-    local known_epoch, was_reset, pending, count
-    known_epoch, was_reset, pending, count, at = read('<I4BdB', program, at)
-    local usage, total = {}, 0
-    for _ = 1, count do
-      local expires, units
-      expires, units, at = read('<dd', program, at)
-      if expires > now then usage[#usage + 1], total = { expires, units }, total + units end
-    end
-    if was_reset == 1 then reset({ rule }) end
-    if not open(rule) then epoch = known_epoch end
-    local missing = reset_until > 0 and 0 or total - held(rule)
-    local skip = total - min(max(pending, missing), rule.burst * WINDOWS_HELD - held(rule))
-    local changed = false
-    for _, item in ipairs(usage) do
-      local units = min(item[2] - max(skip, 0), room(rule, 0))
-      skip = skip - item[2]
-      if units > 0 then
-        spend(rule, units, item[1])
-        changed = true
-      end
-    end
-    if changed then close(rule) end
-  end
-
-  local function commit(slot)
-    local value, kept_until = serialize()
-    if value == '' then return end
-    store(value, values[slot], kept_until)
-    values[slot] = value
-  end
-
-  local function check(kind, slot, rules, cost, count)
-    local reply, rooms = block_note(), {}
-    local admitted = blocked > 0 and 0 or count
-    for index, rule in ipairs(rules) do
-      open(rule)
-      rooms[index] = room(rule, cost * rule.weight)
-      admitted = min(admitted, fitting(rooms[index], cost * rule.weight, count))
-    end
-    local spent = kind == CHARGE and cost or kind == CHECK and admitted * cost or 0
-    local wanted = kind == CHARGE and cost + 1 or admitted < count and (admitted + 1) * cost or 0
-    local lockout = 0
-    for index, rule in ipairs(rules) do
-      local record, short = open(rule), wanted * rule.weight - rooms[index]
-      if record then reply = reply .. (view and view(short) or record) end
-      if kind == CHECK and blocked == 0 and short > 0 then lockout = max(lockout, rule.block) end
-      if spent * rule.weight > 0 and spend(rule, spent) ~= false then close(rule) end
-    end
-    if lockout > 0 then blocked = now + lockout end
-    if spent > 0 or lockout > 0 then commit(slot) end
-    return reply
-  end
-
-  return function(kind, slot, rules, cost, count, new_epoch)
-    fresh_epoch = new_epoch
-    parse(values[slot])
-    if kind <= CHARGE then return check(kind, slot, rules, cost, count) end
-    if kind == DELETE then
-      call('DEL', key)
-      return ''
-    elseif kind == LOCK then
-      blocked = max(blocked, now + cost)
-    elseif kind == RESTORE then
-      local wiped, own_block, known_block
-      wiped, own_block, known_block, at = read('<BBd', program, at)
-      if wiped == 1 then reset({}) end
-      for _, rule in ipairs(rules) do restore(rule) end
-      if known_block > now and (own_block == 1 or reset_until == 0) then blocked = max(blocked, known_block) end
-    else
-      local serial
-      serial, at = read('<d', program, at)
-      if not first_time(serial) then return report(rules) end
-      if kind == WIPE then
-        reset(rules)
-      else
-        for _, rule in ipairs(rules) do
-          local spent_epoch, mark, detail
-          spent_epoch, mark, detail, at = read('<I4dd', program, at)
-          local counts = rule.weight == 1 and open(rule) and epoch == spent_epoch
-          if counts and refund(rule, cost, mark, detail) ~= false then close(rule) end
-        end
-      end
-    end
-    commit(slot)
-    return report(rules)
-  end
+local function commit(slot)
+  local value, kept_until = serialize()
+  if value == '' then return end
+  if not store(value, values[slot], kept_until) then error(FOREIGN, 0) end
+  values[slot] = value
 end

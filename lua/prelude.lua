@@ -1,4 +1,4 @@
--- A script is this file, one strategy's file and batch.lua, joined in that order.
+-- A script is this file, one strategy's file, plain.lua, account.lua and general.lua, in that order.
 -- docs/storage.md describes what they store; engine/wire.rs writes ARGV[1] and reads the reply.
 
 local call, try = redis.call, redis.pcall
@@ -7,7 +7,7 @@ local floor, min, max = math.floor, math.min, math.max
 
 -- A stored value is a run of entries. Their tags never occur in UTF-8, so no text passes for ours.
 local COUNTER, BLOCK, RESET, APPLIED = 245, 246, 247, 248
-local FOREIGN = 'rediswall: foreign value'
+local FOREIGN = '\255' -- the reply for a key that holds something else
 
 local HORIZON = 3155760000000 -- 100 years: nothing is scheduled further ahead
 local MAX_USED = 140737488355328 -- 2^47: where usage saturates, so that it fits six bytes
@@ -47,16 +47,15 @@ local function period_of(span)
   return span < 16000 and 1000 or span > 960000 and 60000 or floor(span / 16)
 end
 
--- The text for EX. Formatting a number is dear, so it is reused. Callers' clocks may disagree, so
+-- The text for EX. Formatting a number is dear, so the last is reused. Callers' clocks may disagree, so
 -- without Redis's own a key is kept a minute longer.
-local lifetimes = {}
+local last_kept_until, last_lifetime
 local function lifetime(kept_until)
-  local text = lifetimes[kept_until]
-  if not text then
-    text = string.format('%d', max((kept_until - now) / 1000, 0) + (timed and 1 or 61))
-    lifetimes[kept_until] = text
+  if kept_until ~= last_kept_until then
+    local seconds = max((kept_until - now) / 1000, 0) + (timed and 1 or 61)
+    last_kept_until, last_lifetime = kept_until, string.format('%d', seconds)
   end
-  return text
+  return last_lifetime
 end
 
 -- The key and the counter in hand. Strategies keep their state in locals rather than tables, which
@@ -69,15 +68,10 @@ local function fetch()
 end
 
 -- Without `kept_until`, the key keeps its expiry and held a lone counter before as well.
+-- False if the key turns out to be foreign: MGET shows a key of another type as missing.
 local function store(value, exists, kept_until)
-  if not kept_until then
-    call('SETRANGE', key, '0', value)
-  elseif exists then
-    call('SET', key, value, 'EX', lifetime(kept_until))
-  elseif not call('SET', key, value, 'NX', 'EX', lifetime(kept_until)) then
-    -- MGET shows a key of another type as missing. NX has kept us from overwriting it.
-    error(FOREIGN, 0)
-  end
+  if not kept_until then return call('SETRANGE', key, '0', value) end
+  return call('SET', key, value, exists and 'XX' or 'NX', 'EX', lifetime(kept_until))
 end
 
 -- What a strategy defines. The Rust twin of each is in src/strategy.

@@ -29,7 +29,7 @@ end
 
 function store(value, _, kept_until)
   call('HSET', key, 'v', value)
-  if kept_until then call('EXPIRE', key, lifetime(kept_until)) end
+  return not kept_until or call('EXPIRE', key, lifetime(kept_until))
 end
 
 local function field(number) return pack('<I5I4', window, number) end
@@ -37,7 +37,10 @@ local function field(number) return pack('<I5I4', window, number) end
 local function page(number)
   if number ~= cached_number then
     cached_number, cached_page = number, call('HGET', key, field(number))
-    if not cached_page or #cached_page ~= 6 + PAGE * ENTRY then error(FOREIGN, 0) end
+    if not cached_page or #cached_page ~= 6 + PAGE * ENTRY then
+      -- Someone has removed it. Its usage then counts for as long as the newest, so none is freed.
+      cached_page = pack('<I6', gone) .. string.rep(pack('<I6I6', newest, used), PAGE)
+    end
   end
   return cached_page
 end

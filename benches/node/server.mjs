@@ -26,7 +26,9 @@ const FRAMEWORKS = {
     if (spec.library === "headers") app.use(fourHeaders);
     if (spec.library === "express-rate-limit") {
       const { rateLimit } = await import("express-rate-limit");
-      app.use(rateLimit({ limit: spec.limit, windowMs: spec.windowMs, store: redisStore(spec, redis), validate: false }));
+      app.use(
+        rateLimit({ limit: spec.limit, windowMs: spec.windowMs, store: redisStore(spec, redis), validate: false }),
+      );
     }
     for (const wall of await ours("rediswall")) app.use(wall);
     app.get("/", (_req, res) => res.json({ ok: true })).listen(spec.port, host);
@@ -34,7 +36,9 @@ const FRAMEWORKS = {
 
   async fastify() {
     const app = (await import("fastify")).default();
-    await app.get("/", { onRequest: await ours("rediswall/fastify") }, async () => ({ ok: true })).listen({ port: spec.port, host });
+    await app
+      .get("/", { onRequest: await ours("rediswall/fastify") }, async () => ({ ok: true }))
+      .listen({ port: spec.port, host });
   },
 
   async koa() {
@@ -44,7 +48,9 @@ const FRAMEWORKS = {
   },
 
   async hono() {
-    const app = new (await import("hono")).Hono().get("/", ...(await ours("rediswall/hono")), (c) => c.json({ ok: true }));
+    const app = new (await import("hono")).Hono().get("/", ...(await ours("rediswall/hono")), (c) =>
+      c.json({ ok: true }),
+    );
     (await import("@hono/node-server")).serve({ fetch: app.fetch, port: spec.port, hostname: host });
   },
 };

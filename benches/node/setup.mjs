@@ -10,5 +10,8 @@ export function ourOptions({ url, name, strategy, op, limit, windowMs, withoutRe
 
 export function redisStore({ name }, redis) {
   // By method name, since ioredis does not auto-pipeline `call`.
-  return new RedisStore({ prefix: `${name}:`, sendCommand: (command, ...args) => redis[command.toLowerCase()](...args) });
+  return new RedisStore({
+    prefix: `${name}:`,
+    sendCommand: (command, ...args) => redis[command.toLowerCase()](...args),
+  });
 }

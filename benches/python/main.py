@@ -9,9 +9,8 @@ import time
 
 import limits
 import limits.aio
-import uvloop
-
 import rediswall
+import uvloop
 
 spec = json.loads(sys.argv[1])
 tier = rediswall.Tier(spec["limit"], spec["windowMs"], max_delay_ms=400 * 86_400_000)
@@ -50,7 +49,9 @@ def theirs():
         peer = limits.strategies.FixedWindowRateLimiter(limits.storage.storage_from_string(spec["url"]))
     else:
         pool = {"max_connections": 2 * spec["inFlight"]}
-        storage = limits.storage.storage_from_string(f"async+{spec['url']}", implementation=spec["client"], **pool)
+        storage = limits.storage.storage_from_string(
+            f"async+{spec['url']}", implementation=spec["client"], **pool
+        )
         peer = limits.aio.strategies.FixedWindowRateLimiter(storage)
     return partial(peer.hit, item), None
 
@@ -72,20 +73,24 @@ async def run_slice(check, end):
 
 async def direct():
     kind = rediswall.Limiter if spec["blocking"] else rediswall.AsyncLimiter
-    check, limiter = ours(kind(**options, on_error=lambda _: None)) if spec["library"] == "rediswall" else theirs()
+    check, limiter = (
+        ours(kind(**options, on_error=lambda _: None)) if spec["library"] == "rediswall" else theirs()
+    )
     for line in sys.stdin:
         start = time.perf_counter()
         ops, admitted = await run_slice(check, start + int(line) / 1000)
         seconds = time.perf_counter() - start
         fallback = bool(limiter) and any(row["source"] == "fallback" for row in limiter.stats()["decisions"])
-        print(json.dumps({"ops": ops, "admitted": admitted, "seconds": seconds, "fallback": fallback}), flush=True)
+        print(
+            json.dumps({"ops": ops, "admitted": admitted, "seconds": seconds, "fallback": fallback}),
+            flush=True,
+        )
 
 
 def serve():
     import slowapi.util
     import uvicorn
     from fastapi import Depends, FastAPI, Request, Response
-
     from rediswall.asgi import RedisWallMiddleware
     from rediswall.fastapi import RateLimit, install
 
@@ -95,7 +100,12 @@ def serve():
     app, dependencies = FastAPI(), []
     strict = {**options, "on_error": lambda _: os._exit(1)}
     if spec["library"] == "slowapi":
-        peer = slowapi.Limiter(slowapi.util.get_remote_address, storage_uri=spec["url"], key_prefix=spec["name"], headers_enabled=spec["headers"])
+        peer = slowapi.Limiter(
+            slowapi.util.get_remote_address,
+            storage_uri=spec["url"],
+            key_prefix=spec["name"],
+            headers_enabled=spec["headers"],
+        )
         app.state.limiter = peer
         index = peer.limit(f"{spec['limit']}/hour")(index)
     elif spec["op"] == "dependency":
@@ -104,7 +114,9 @@ def serve():
     elif spec["library"] == "rediswall":
         app.add_middleware(RedisWallMiddleware, **strict)
     app.get("/", dependencies=dependencies)(index)
-    uvicorn.run(app, host="127.0.0.1", port=spec["port"], loop="uvloop", http="httptools", log_level="warning")
+    uvicorn.run(
+        app, host="127.0.0.1", port=spec["port"], loop="uvloop", http="httptools", log_level="warning"
+    )
 
 
 if "port" in spec:

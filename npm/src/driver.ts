@@ -110,7 +110,7 @@ export class Driver {
     const rows = this.#rows;
     let hasEvents = false;
     rows.rewind();
-    for (let row: Row; (row = rows.whole()) !== Row.End; ) {
+    for (let row: Row; (row = rows.whole()) !== Row.End;) {
       switch (row) {
         case Row.Done:
         case Row.Decision:
@@ -155,7 +155,12 @@ export class Driver {
     let reply: Promise<unknown>;
     try {
       const [source, sha] = this.#script;
-      reply = this.#transport!.send(needsSource ? "eval" : "evalsha", needsSource ? source : sha, keys.split("\n"), argument);
+      reply = this.#transport!.send(
+        needsSource ? "eval" : "evalsha",
+        needsSource ? source : sha,
+        keys.split("\n"),
+        argument,
+      );
     } catch (error) {
       reply = Promise.reject(error as Error);
     }

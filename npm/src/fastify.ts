@@ -14,7 +14,12 @@ export interface RedisWallConfig extends MiddlewareConfig<FastifyRequest> {
   /** Which finished responses get their request's cost back. */
   refundIf?: (request: FastifyRequest, reply: FastifyReply) => Awaitable<boolean | undefined>;
   /** Answers a denial in place of the JSON 429. The headers are already set. */
-  handler?: (request: FastifyRequest, reply: FastifyReply, done: HookHandlerDoneFunction, result: RateLimitResult) => unknown;
+  handler?: (
+    request: FastifyRequest,
+    reply: FastifyReply,
+    done: HookHandlerDoneFunction,
+    result: RateLimitResult,
+  ) => unknown;
 }
 
 export interface RedisWallHook {

@@ -4,7 +4,15 @@ import { RedisWallError } from "./errors";
 import { addon, type Asker, constants } from "./native";
 import { Result } from "./result";
 import { sleep } from "./sleep";
-import type { CheckOptions, Identifier, Limiter, LimiterStats, RateLimitResult, TierOptions, WaitOptions } from "./types";
+import type {
+  CheckOptions,
+  Identifier,
+  Limiter,
+  LimiterStats,
+  RateLimitResult,
+  TierOptions,
+  WaitOptions,
+} from "./types";
 
 const NO_OPTIONS: WaitOptions = {};
 const CHECK_OPTIONS = ["tier", "cost"];
@@ -12,7 +20,10 @@ const CHECK_OPTIONS = ["tier", "cost"];
 /** Options stand in for keyword arguments, so a stray one is refused as it would be in Python or Rust. */
 function keywords<T extends TierOptions>(options: T | undefined, names: string[]): T {
   if (options === undefined) return NO_OPTIONS as T;
-  const stray = typeof options === "object" && options !== null ? Object.keys(options).find((key) => !names.includes(key)) : options;
+  const stray =
+    typeof options === "object" && options !== null
+      ? Object.keys(options).find((key) => !names.includes(key))
+      : options;
   if (stray === undefined) return options;
   const got = typeof stray === "string" ? JSON.stringify(stray.slice(0, 64)) : typeof stray;
   throw new RedisWallError("INVALID_INPUT", `the options must be an object with only ${names.join(", ")}; got ${got}`);

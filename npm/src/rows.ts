@@ -95,7 +95,9 @@ export class Rows {
     const retryAfterMs = this.number();
     const code = this.text();
     const message = this.text();
-    return retryAfterMs ? new RedisWallUnavailableError(code, message, retryAfterMs) : new RedisWallError(code, message);
+    return retryAfterMs
+      ? new RedisWallUnavailableError(code, message, retryAfterMs)
+      : new RedisWallError(code, message);
   }
 
   #admission(stub: Stub): Admission {

@@ -1,10 +1,6 @@
 /** How usage is counted. `docs/strategies.md` helps to choose. */
 export type StrategyName =
-  | "sliding-window"
-  | "fixed-window"
-  | "token-bucket"
-  | "leaky-bucket"
-  | "sliding-window-counter";
+  "sliding-window" | "fixed-window" | "token-bucket" | "leaky-bucket" | "sliding-window-counter";
 
 /** One limit. */
 export interface LimitConfig {

@@ -67,7 +67,8 @@ export class Wall<Request> {
     const { result } = admission;
     if (result) {
       framework.setResult(req, result);
-      if (onLimitReached && !result.allowed) void driver.reporter.shield("onLimitReached", () => onLimitReached(req, result));
+      if (onLimitReached && !result.allowed)
+        void driver.reporter.shield("onLimitReached", () => onLimitReached(req, result));
     }
     return admission;
   }

@@ -15,14 +15,29 @@ const INVALID = [
   [{ tiers: {} }, /^tiers must be an object of 1 to 10000 named tiers; got 0$/],
   [{ tiers: [minute(1)] }, /^tiers must be .*; got a list$/],
   [{ tiers: { free: 100 } }, /^tiers.free must be an object; got 100$/],
-  ...[-1, 1.5, NaN, Infinity].map((limit) => [{ tiers: { free: minute(limit) } }, RegExp(`^tiers.free.limit must be a whole number .*; got ${limit}$`)]),
+  ...[-1, 1.5, NaN, Infinity].map((limit) => [
+    { tiers: { free: minute(limit) } },
+    RegExp(`^tiers.free.limit must be a whole number .*; got ${limit}$`),
+  ]),
   [{ tiers: { free: minute("5") } }, /^tiers.free.limit .*; got "5"$/],
-  [{ tiers: { free: { limit: 1, windowMs: 0 } } }, /^tiers.free.windowMs must be a whole number from 1 to 34560000000; got 0$/],
+  [
+    { tiers: { free: { limit: 1, windowMs: 0 } } },
+    /^tiers.free.windowMs must be a whole number from 1 to 34560000000; got 0$/,
+  ],
   [{ tiers: { free: { limits: [minute(1), minute(2)] } } }, /^tiers.free.limits\[1\].windowMs must be different/],
   [{ tiers: { free: { limit: 1, limits: [minute(1)] } } }, /^tiers.free.limit must be left out/],
-  [{ tiers: { free: { limits: [minute(1)] } }, strategy: "leaky-bucket" }, /^tiers.free.limits must be left out with leaky-bucket/],
-  [{ tiers: { free: minute(1, { burst: 0 }) }, strategy: "token-bucket" }, /^tiers.free.burst must be a whole number from 1 /],
-  [{ circuitBreaker: { threshold: 5 } }, /^unknown option "threshold" in circuitBreaker; valid options are failureThreshold, cooldownMs$/],
+  [
+    { tiers: { free: { limits: [minute(1)] } }, strategy: "leaky-bucket" },
+    /^tiers.free.limits must be left out with leaky-bucket/,
+  ],
+  [
+    { tiers: { free: minute(1, { burst: 0 }) }, strategy: "token-bucket" },
+    /^tiers.free.burst must be a whole number from 1 /,
+  ],
+  [
+    { circuitBreaker: { threshold: 5 } },
+    /^unknown option "threshold" in circuitBreaker; valid options are failureThreshold, cooldownMs$/,
+  ],
   [{ circuitBreaker: { failureThreshold: 0 } }, /^circuitBreaker.failureThreshold must be/],
   [{ name: "" }, /^name must be text of 1 to 256 bytes/],
   [{ tierFn: "free" }, /^tierFn must be a function; got "free"$/],
@@ -33,7 +48,11 @@ const INVALID = [
 
 test("bad configuration throws at construction, naming the field, its value and what is valid", () => {
   for (const [options, message] of INVALID) {
-    assert.throws(() => createRedisWall(config(minute(1), options)), { name: "RedisWallError", code: "INVALID_CONFIG", message });
+    assert.throws(() => createRedisWall(config(minute(1), options)), {
+      name: "RedisWallError",
+      code: "INVALID_CONFIG",
+      message,
+    });
   }
   assert.throws(() => createRedisWall(), RedisWallError);
 });
@@ -43,7 +62,12 @@ test("a limiter refuses options that only middleware could use", () => {
 });
 
 test("extra fields on a tier are ignored, however they behave", async () => {
-  const tier = { ...minute(3), get price() { throw new Error("never read"); } };
+  const tier = {
+    ...minute(3),
+    get price() {
+      throw new Error("never read");
+    },
+  };
   tier.self = tier;
   assert.equal((await createLimiter(config(tier)).check("a", { tier })).remaining, 2);
 });

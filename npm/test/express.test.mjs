@@ -9,8 +9,15 @@ import { createRedisWall, DEFAULT_TIERS } from "rediswall";
 import { until } from "../../tests/support/servers.mjs";
 import { allowed, config, connect, minute, serve, times } from "./helpers.mjs";
 
-for (const [version, express, kind] of [[5, express5, "ioredis"], [4, express4, "ioredis5"]]) {
-  const behind = (t, options, app = express()) => serve(t, app.use(createRedisWall(options), (req, res) => res.json(req.rateLimit)));
+for (const [version, express, kind] of [
+  [5, express5, "ioredis"],
+  [4, express4, "ioredis5"],
+]) {
+  const behind = (t, options, app = express()) =>
+    serve(
+      t,
+      app.use(createRedisWall(options), (req, res) => res.json(req.rateLimit)),
+    );
 
   test(`Express ${version} with ${kind}`, async (t) => {
     await t.test("admits exactly 100 of 150 simultaneous requests, with tiers from the request", async (t) => {
@@ -35,19 +42,26 @@ for (const [version, express, kind] of [[5, express5, "ioredis"], [4, express4, 
       await t.test(`answers from the fallback after a ${fault}, and tells of the opening once`, async (t) => {
         const { server, redis } = await connect(t, kind);
         const openings = [];
-        const get = await behind(t, config(minute(10), { redis, timeoutMs: 300, onCircuitOpen: (it) => openings.push(it), onError() {} }));
+        const get = await behind(
+          t,
+          config(minute(10), { redis, timeoutMs: 300, onCircuitOpen: (it) => openings.push(it), onError() {} }),
+        );
         await redis.ping();
         await get();
         await server[fault]();
         const responses = [...(await times(6, () => get())), ...(await times(20, () => get()))];
         assert.deepEqual([allowed(responses), (await responses[0].json()).source], [9, "fallback"]);
-        assert.deepEqual(openings.map((it) => [it.state, it.nextProbeAt - it.lastFailureAt]), [["OPEN", 30_000]]);
+        assert.deepEqual(
+          openings.map((it) => [it.state, it.nextProbeAt - it.lastFailureAt]),
+          [["OPEN", 30_000]],
+        );
       });
     }
 
     await t.test("follows trust proxy, and warns once without it", async (t) => {
       const warn = t.mock.method(console, "warn", () => {});
-      const from = (get, addresses) => Promise.all(addresses.map((address) => get("/", { "x-forwarded-for": address })));
+      const from = (get, addresses) =>
+        Promise.all(addresses.map((address) => get("/", { "x-forwarded-for": address })));
       const trusting = await behind(t, config(minute(1)), express().set("trust proxy", 1));
       assert.equal(allowed(await from(trusting, ["192.0.2.1", "192.0.2.1:99", "x, ::ffff:192.0.2.1", "192.0.2.2"])), 2);
       assert.equal(allowed(await from(trusting, ["2001:db8::1", "2001:db8:0:ff::2", "2001:db8:0:100::1"])), 2);
@@ -55,11 +69,16 @@ for (const [version, express, kind] of [[5, express5, "ioredis"], [4, express4, 
       assert.equal(allowed(await from(narrow, ["2001:db8::1", "2001:db8::2", "2001:db8:0:ff::2"])), 2);
       assert.equal(warn.mock.callCount(), 0);
       assert.equal(allowed(await from(await behind(t, config(minute(1))), ["192.0.2.1", "192.0.2.2", "192.0.2.3"])), 1);
-      assert.deepEqual(warn.mock.calls.map((call) => /trust proxy/.test(call.arguments[0])), [true]);
+      assert.deepEqual(
+        warn.mock.calls.map((call) => /trust proxy/.test(call.arguments[0])),
+        [true],
+      );
     });
 
     await t.test("never lets a request through when a resolver fails", async (t) => {
-      const throwing = (value) => () => { throw value; };
+      const throwing = (value) => () => {
+        throw value;
+      };
       for (const options of [
         { identifierFn: () => ({ id: 1 }) },
         { tierFn: async () => "gold" },
@@ -69,7 +88,12 @@ for (const [version, express, kind] of [[5, express5, "ioredis"], [4, express4, 
         { tiers: { free: minute(0) }, handler: async () => Promise.reject(null) },
       ]) {
         const wall = createRedisWall(config(minute(5), options));
-        const get = await serve(t, express().get("/", wall).use((_req, res) => res.end()));
+        const get = await serve(
+          t,
+          express()
+            .get("/", wall)
+            .use((_req, res) => res.end()),
+        );
         assert.equal((await get()).status, 500);
         assert.deepEqual([wall.limiter.stats().localKeys, wall.limiter.stats().circuit.failureCount], [0, 0]);
       }
@@ -78,7 +102,10 @@ for (const [version, express, kind] of [[5, express5, "ioredis"], [4, express4, 
     await t.test("reports a failing notification once, and changes no response", async (t) => {
       const errors = [];
       const fail = async () => Promise.reject(new Error("broken"));
-      const get = await behind(t, config(minute(1), { onLimitReached: fail, refundIf: fail, onError: (error) => errors.push(error.message) }));
+      const get = await behind(
+        t,
+        config(minute(1), { onLimitReached: fail, refundIf: fail, onError: (error) => errors.push(error.message) }),
+      );
       assert.deepEqual([(await get()).status, (await get()).status, (await get()).status], [200, 429, 429]);
       await until(() => errors.length === 2);
       assert.deepEqual(errors, ["refundIf failed: broken", "onLimitReached failed: broken"]);
@@ -86,7 +113,10 @@ for (const [version, express, kind] of [[5, express5, "ioredis"], [4, express4, 
 
     await t.test("does not refund a response that never finished", async (t) => {
       const wall = createRedisWall(config(minute(5), { identifierFn: () => 7, refundIf: () => true }));
-      const get = await serve(t, express().use(wall, (_req, res) => res.destroy()));
+      const get = await serve(
+        t,
+        express().use(wall, (_req, res) => res.destroy()),
+      );
       await assert.rejects(get());
       assert.equal((await wall.limiter.peek("7")).remaining, 4);
     });
@@ -94,12 +124,22 @@ for (const [version, express, kind] of [[5, express5, "ioredis"], [4, express4, 
     await t.test("keeps each request's AsyncLocalStorage", async (t) => {
       const storage = new AsyncLocalStorage();
       const wall = createRedisWall(config(minute(99), { redis: (await connect(t, kind)).redis }));
-      const get = await serve(t, express().use((req, _res, next) => storage.run(req.path, next), wall, (_req, res) => res.send(storage.getStore())));
+      const get = await serve(
+        t,
+        express().use(
+          (req, _res, next) => storage.run(req.path, next),
+          wall,
+          (_req, res) => res.send(storage.getStore()),
+        ),
+      );
       await times(30, async (n) => assert.equal(await (await get(`/${n}`)).text(), `/${n}`));
     });
 
     await t.test("keeps a tier's name inside its header", async (t) => {
-      const get = await behind(t, config(minute(5), { headers: "draft-8", tierFn: () => ({ name: 'a"\r\nX: é', ...minute(5) }) }));
+      const get = await behind(
+        t,
+        config(minute(5), { headers: "draft-8", tierFn: () => ({ name: 'a"\r\nX: é', ...minute(5) }) }),
+      );
       assert.equal((await get()).headers.get("ratelimit-policy"), '"a\\"%0D%0AX: %C3%A9";q=5;w=60');
     });
   });

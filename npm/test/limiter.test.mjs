@@ -48,7 +48,16 @@ test("a result has its documented fields and no others", async () => {
   const [{ resetAt, ...first }, second] = [await limiter.check("a"), await limiter.check("a")];
   const unchanging = { limit: 1, remaining: 0, delayMs: 0, source: "memory", tier: "free" };
   assert.deepEqual(first, { ...unchanging, allowed: true, retryAfter: undefined, retryAfterMs: undefined });
-  assert.deepEqual({ ...second }, { ...unchanging, allowed: false, resetAt, retryAfter: Math.ceil(second.retryAfterMs / 1000), retryAfterMs: second.retryAfterMs });
+  assert.deepEqual(
+    { ...second },
+    {
+      ...unchanging,
+      allowed: false,
+      resetAt,
+      retryAfter: Math.ceil(second.retryAfterMs / 1000),
+      retryAfterMs: second.retryAfterMs,
+    },
+  );
   assert.ok(resetAt > Date.now() && resetAt <= Date.now() + 60_000);
 });
 
@@ -62,7 +71,23 @@ test("100,000 checks at once are all answered by Redis", async (t) => {
 test("distinct identifiers never share a counter", async (t) => {
   const { redis } = await connect(t);
   const long = "x".repeat(1 << 20);
-  const ids = ["\ud800", "\udc00", "\ufffd", "😀", "a\0", "a", "{a}", "__proto__", "é".repeat(29), "é".repeat(30), "é".repeat(31), long, `${long}y`, 2n ** 64n, 2n ** 64n + 1n];
+  const ids = [
+    "\ud800",
+    "\udc00",
+    "\ufffd",
+    "😀",
+    "a\0",
+    "a",
+    "{a}",
+    "__proto__",
+    "é".repeat(29),
+    "é".repeat(30),
+    "é".repeat(31),
+    long,
+    `${long}y`,
+    2n ** 64n,
+    2n ** 64n + 1n,
+  ];
   for (const place of [redis, "memory://"]) {
     const limiter = createLimiter(config(minute(1), { redis: place }));
     assert.equal(allowed(await Promise.all(ids.map((id) => limiter.check(id)))), ids.length);
@@ -75,7 +100,10 @@ test("bad input rejects, and changes no counter", async () => {
   const limiter = createLimiter(config(minute(5)));
   const result = await limiter.check("a");
   for (const [call, message] of [
-    ...[undefined, "", {}, NaN, true, ["a"]].map((id) => [() => limiter.check(id), /^the identifier must be non-empty text/]),
+    ...[undefined, "", {}, NaN, true, ["a"]].map((id) => [
+      () => limiter.check(id),
+      /^the identifier must be non-empty text/,
+    ]),
     ...[-1, 0.5, NaN, "1", 1e13].map((cost) => [() => limiter.check("a", { cost }), /^cost must be a whole number/]),
     [() => limiter.check("a", { tier: "toString" }), /^tier must be one of "free", or a tier object; got "toString"$/],
     [() => limiter.check("a", { tier: { limit: 1 } }), /^tier.windowMs must be .*; got nothing$/],
@@ -88,13 +116,25 @@ test("bad input rejects, and changes no counter", async () => {
   ]) {
     await assert.rejects(call(), { name: "RedisWallError", code: "INVALID_INPUT", message });
   }
-  await assert.rejects(limiter.check("a", { tier: { get limit() { throw new Error("from a getter"); } } }), /from a getter/);
+  await assert.rejects(
+    limiter.check("a", {
+      tier: {
+        get limit() {
+          throw new Error("from a getter");
+        },
+      },
+    }),
+    /from a getter/,
+  );
   assert.equal((await limiter.peek("a")).remaining, 4);
 });
 
 test("a tier object with several limits is refunded in each", async (t) => {
   const limiter = createLimiter(config(minute(1), { redis: (await connect(t)).redis, strategy: "token-bucket" }));
-  const tier = { name: "açme", limits: Array.from({ length: 16 }, (_, n) => ({ limit: 1, burst: 20 - n, windowMs: (n + 1) * 1e9 })) };
+  const tier = {
+    name: "açme",
+    limits: Array.from({ length: 16 }, (_, n) => ({ limit: 1, burst: 20 - n, windowMs: (n + 1) * 1e9 })),
+  };
   const results = await times(300, () => limiter.check("a", { tier, cost: 2 }));
   assert.deepEqual([allowed(results), results[0].tier, results[299].tier], [2, "açme", "açme"]);
   await limiter.refund(results[1]);
@@ -126,7 +166,10 @@ test("close ends a wait", async () => {
 });
 
 test("a caller's AsyncLocalStorage survives batching", async (t) => {
-  const [limiter, storage] = [createLimiter(config(minute(5), { redis: (await connect(t)).redis })), new AsyncLocalStorage()];
+  const [limiter, storage] = [
+    createLimiter(config(minute(5), { redis: (await connect(t)).redis })),
+    new AsyncLocalStorage(),
+  ];
   const seen = await times(100, (n) => storage.run(n, () => limiter.check("a").then(() => storage.getStore())));
   assert.deepEqual(seen, [...Array(100).keys()]);
 });
@@ -135,7 +178,10 @@ test("failing closed rejects with a typed error", async (t) => {
   const { server, redis } = await connect(t);
   const limiter = createLimiter(config(minute(5), { redis, failOpen: false, timeoutMs: 50, onError() {} }));
   await server.kill();
-  await assert.rejects(limiter.check("a"), (error) => error instanceof RedisWallUnavailableError && error.retryAfterMs === 1000);
+  await assert.rejects(
+    limiter.check("a"),
+    (error) => error instanceof RedisWallUnavailableError && error.retryAfterMs === 1000,
+  );
 });
 
 test("stats and metrics count by tier, outcome and source, and name no identifier", async (t) => {
@@ -150,7 +196,10 @@ test("stats and metrics count by tier, outcome and source, and name no identifie
   ]);
   assert.deepEqual(circuit, { state: "CLOSED", failureCount: 0, lastFailureAt: null, nextProbeAt: null });
   assert.deepEqual([redis.errors, redis.batchSize.sum, redis.latencyMs.count, localKeys], [0, 4, 2, 1]);
-  assert.match(prometheus(limiter), /^rediswall_decisions_total{limiter="api",tier="free",outcome="denied",source="redis"} 2$/m);
+  assert.match(
+    prometheus(limiter),
+    /^rediswall_decisions_total{limiter="api",tier="free",outcome="denied",source="redis"} 2$/m,
+  );
   assert.doesNotMatch(prometheus(limiter), /secret/);
 });
 

@@ -32,7 +32,9 @@ test("three processes share one limit", async (t) => {
 test("worker threads share one limit, and end by themselves", async (t) => {
   const { port, url } = await startRedis(t);
   const finish = 'require("node:worker_threads").parentPort.postMessage(admitted); redis.disconnect?.()';
-  const threads = [`new Redis(${port})`, `"${url}"`, `"${url}"`].map((redis) => new Thread(program(redis, { timeoutMs: 5000 }, finish), { eval: true }));
+  const threads = [`new Redis(${port})`, `"${url}"`, `"${url}"`].map(
+    (redis) => new Thread(program(redis, { timeoutMs: 5000 }, finish), { eval: true }),
+  );
   const exits = threads.map((thread) => once(thread, "exit"));
   assert.equal(sum(await Promise.all(threads.map(async (thread) => (await once(thread, "message"))[0]))), 100);
   assert.deepEqual(await Promise.all(exits), [[0], [0], [0]]);
@@ -41,7 +43,14 @@ test("worker threads share one limit, and end by themselves", async (t) => {
 test("a thread may be terminated with calls in flight", async (t) => {
   const server = await startRedis(t);
   server.freeze();
-  const thread = new Thread(program(`"${server.url}"`, { timeoutMs: 20 }, 'require("node:worker_threads").parentPort.postMessage(admitted); setInterval(() => {}, 1000)'), { eval: true });
+  const thread = new Thread(
+    program(
+      `"${server.url}"`,
+      { timeoutMs: 20 },
+      'require("node:worker_threads").parentPort.postMessage(admitted); setInterval(() => {}, 1000)',
+    ),
+    { eval: true },
+  );
   assert.deepEqual(await once(thread, "message"), [60]);
   await thread.terminate();
   server.thaw();
@@ -51,7 +60,10 @@ test("a thread may be terminated with calls in flight", async (t) => {
 test("a process exits by itself without closing the limiter, whatever state Redis is in", async (t) => {
   const [up, frozen, absent] = [await startRedis(t), await startRedis(t), await absentRedis(t)];
   frozen.freeze();
-  const cases = [up, frozen, absent].flatMap((server) => [`"${server.url}"`, `new Redis(${server.port}).on("error", () => {})`]);
+  const cases = [up, frozen, absent].flatMap((server) => [
+    `"${server.url}"`,
+    `new Redis(${server.port}).on("error", () => {})`,
+  ]);
   await Promise.all(
     [...cases, '"memory://"'].map(async (redis, index) => {
       const source = program(redis, { name: `n${index}` }, "console.log(admitted); redis.disconnect?.()");

@@ -97,7 +97,9 @@ class AsyncLimiter(_Base):
         answer = operation(*args, port.post)
         return await port.queued(self._core) if answer is ... else answer
 
-    async def check(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
+    async def check(
+        self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1
+    ) -> RateLimitResult:
         """Spends the cost if it fits. A denial is a result, not an exception."""
         # `_run`, written out: a second coroutine would add a fifth to the cost of a check.
         port = current_port()
@@ -105,17 +107,23 @@ class AsyncLimiter(_Base):
         result: RateLimitResult = await port.queued(self._core) if answer is ... else answer
         return result
 
-    async def peek(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
+    async def peek(
+        self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1
+    ) -> RateLimitResult:
         """Says what a check would find, and spends nothing."""
         result: RateLimitResult = await self._run(self._core.peek, identifier, tier, cost)
         return result
 
-    async def charge(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
+    async def charge(
+        self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1
+    ) -> RateLimitResult:
         """Records the cost whether it fits or not. The result says whether it did."""
         result: RateLimitResult = await self._run(self._core.charge, identifier, tier, cost)
         return result
 
-    async def wait(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
+    async def wait(
+        self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1
+    ) -> RateLimitResult:
         """Returns once the cost has been spent and the caller may go. Raises if it can never fit.
 
         Cancel the task to stop waiting. A slot that it holds in a leaky bucket is then refunded.

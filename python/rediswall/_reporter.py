@@ -16,7 +16,9 @@ log = logging.getLogger("rediswall")
 
 class Reporter:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._hooks = {name: options.get(name) for name in ("on_circuit_open", "on_circuit_close", "on_error")}
+        self._hooks = {
+            name: options.get(name) for name in ("on_circuit_open", "on_circuit_close", "on_error")
+        }
         # Each callback's last failure, so that one which fails on every request is reported once.
         self._failures: dict[str, str] = {}
         # An event loop holds its tasks only weakly.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from ._errors import ConfigError
 from ._limiter import AsyncLimiter
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["MiddlewareOptions", "RedisWall", "RedisWallMiddleware", "Response"]
 
 _T = TypeVar("_T")
-_MaybeAsync = _T | Awaitable[_T]
+_MaybeAsync: TypeAlias = _T | Awaitable[_T]
 
 
 class MiddlewareOptions(LimiterOptions, total=False):
@@ -77,10 +77,9 @@ class RedisWall:
     """A limiter and its HTTP options. Build one yourself to reach `limiter`, or to share it."""
 
     def __init__(self, **options: Unpack[MiddlewareOptions]) -> None:
-        untyped: dict[str, Any] = dict(options)
-        self.limiter: AsyncLimiter = _MiddlewareLimiter(**untyped)
+        self._options: dict[str, Any] = dict(options)
+        self.limiter: AsyncLimiter = _MiddlewareLimiter(**self._options)
         """The limiter behind this wall."""
-        self._options = options
 
     async def _admit(self, scope: Scope) -> ASGIApp | None:
         """Decides a request. Returns what is to answer it in the application's place, if anything."""
@@ -126,9 +125,13 @@ class RedisWallMiddleware:
     `scope["state"]["rate_limit"]`, which in Starlette and FastAPI is `request.state.rate_limit`.
     """
 
-    def __init__(self, app: ASGIApp, wall: RedisWall | None = None, **options: Unpack[MiddlewareOptions]) -> None:
+    def __init__(
+        self, app: ASGIApp, wall: RedisWall | None = None, **options: Unpack[MiddlewareOptions]
+    ) -> None:
         if wall and options:
-            raise ConfigError(f"wall takes the place of all other options; got {min(options)} too", "INVALID_CONFIG")
+            raise ConfigError(
+                f"wall takes the place of all other options; got {min(options)} too", "INVALID_CONFIG"
+            )
         self.app = app
         self._wall = wall or RedisWall(**options)
         self.limiter = self._wall.limiter

@@ -17,7 +17,9 @@ __all__ = ["RateLimit", "install"]
 _MARKER = "rediswall"
 _TOO_MANY = {
     "description": "Too Many Requests",
-    "headers": {"Retry-After": {"description": "Seconds until a retry succeeds", "schema": {"type": "integer"}}},
+    "headers": {
+        "Retry-After": {"description": "Seconds until a retry succeeds", "schema": {"type": "integer"}}
+    },
     "content": {
         "application/json": {
             "schema": {

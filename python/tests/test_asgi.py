@@ -13,12 +13,11 @@ from conftest import options
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, WebSocket
 from fastapi.responses import StreamingResponse
 from fastapi.security import APIKeyHeader
-from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
-
 from rediswall import ConfigError, RateLimitResult, Tier
 from rediswall.asgi import RedisWall, RedisWallMiddleware
 from rediswall.fastapi import RateLimit, install
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 
 @contextlib.contextmanager
@@ -28,7 +27,9 @@ def serving(app):
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False) as client:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False
+        ) as client:
             yield client
     finally:
         server.should_exit = True
@@ -106,7 +107,10 @@ def test_websocket_handshakes_are_limited(as_dependency):
             assert (websocket.recv(), remaining(websocket.response)) == ("hello", "0")
         with pytest.raises(InvalidStatus) as refused, connect(url, proxy=None):
             pass
-        assert (refused.value.response.status_code, refused.value.response.headers["retry-after"]) == (429, "600")
+        assert (refused.value.response.status_code, refused.value.response.headers["retry-after"]) == (
+            429,
+            "600",
+        )
 
 
 def test_a_dependency_limits_its_own_routes_and_documents_them():
@@ -127,7 +131,9 @@ def test_a_dependency_limits_its_own_routes_and_documents_them():
         assert logins[0].json() == {"detail": 1}
         assert [remaining(client.get(path)) for path in ("/search", "/free")] == ["8", None]
         schema = client.get("/openapi.json")
-    operations = [next(iter(schema.json()["paths"][path].values())) for path in ("/login", "/search", "/free")]
+    operations = [
+        next(iter(schema.json()["paths"][path].values())) for path in ("/login", "/search", "/free")
+    ]
     assert ["429" in it["responses"] for it in operations] == [True, True, False]
     assert [it.get("security") for it in operations] == [[{"APIKeyHeader": []}], None, None]
     assert "rediswall" not in schema.text

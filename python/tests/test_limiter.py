@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import rediswall
 import uvloop
 from conftest import free_port, options
 from prometheus_client.parser import text_string_to_metric_families
-
-import rediswall
 from rediswall import DEFAULT_TIERS, AsyncLimiter, Limiter, Tier
 
 
@@ -153,7 +152,9 @@ def test_bad_input_raises_and_changes_no_counter(identifier, arguments, message)
 
 
 def test_an_unknown_option_is_refused():
-    with pytest.raises(ValueError, match=r'unknown option "failopen"; valid options are .*fail_open') as raised:
+    with pytest.raises(
+        ValueError, match=r'unknown option "failopen"; valid options are .*fail_open'
+    ) as raised:
         Limiter(**options(1, failopen=False))
     assert isinstance(raised.value, rediswall.ConfigError) and raised.value.code == "INVALID_CONFIG"
 
@@ -189,5 +190,10 @@ def test_a_prometheus_parser_accepts_the_metrics(server):
         limiter.check("a")
     families = {it.name: it for it in text_string_to_metric_families(rediswall.prometheus(*limiters))}
     samples = families["rediswall_decisions"].samples
-    assert [(it.labels["limiter"], it.value) for it in samples] == [(name, 1), (name, 2), ("local", 1), ("local", 2)]
+    assert [(it.labels["limiter"], it.value) for it in samples] == [
+        (name, 1),
+        (name, 2),
+        ("local", 1),
+        ("local", 2),
+    ]
     assert families["rediswall_redis_latency_seconds"].type == "histogram"

@@ -60,7 +60,17 @@ def test_gunicorn_workers_share_a_preloaded_limiter(server, tmp_path):
     """
     (tmp_path / "service.py").write_text(preamble(server.url, 21) + textwrap.dedent(app))
     port = free_port()
-    command = [sys.executable, "-m", "gunicorn", "--preload", "-w", "3", "-b", f"127.0.0.1:{port}", "service:app"]
+    command = [
+        sys.executable,
+        "-m",
+        "gunicorn",
+        "--preload",
+        "-w",
+        "3",
+        "-b",
+        f"127.0.0.1:{port}",
+        "service:app",
+    ]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as gunicorn:
         try:
             wait_for_port(port)

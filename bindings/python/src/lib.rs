@@ -4,14 +4,14 @@
 mod answer;
 mod mailbox;
 mod process;
+mod running;
 mod value;
-
-use std::sync::mpsc::sync_channel;
 
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 use rediswall::Error;
 use rediswall::bindings::{self, Client, Event, Gate, Input, Op, Query, Shared, Submitted};
+use tokio::sync::oneshot;
 
 use crate::answer::{Answer, RateLimitResult, Trail, exception};
 use crate::mailbox::{Mailbox, Recipient, Waiter};
@@ -34,7 +34,7 @@ struct Core {
 
 impl Core {
     fn shared(&self) -> &Shared {
-        &self.drivers.original.shared
+        &self.drivers.original.driver.shared
     }
 
     #[inline]
@@ -46,13 +46,13 @@ impl Core {
         post: Post<'_>,
     ) -> PyResult<Py<PyAny>> {
         let op = op.map_err(|error| exception(py, &error))?;
-        self.drivers.with(|driver| {
-            let mut receiver = None;
+        self.drivers.with(|running| {
+            let (driver, mut receiver) = (&running.driver, None);
             let waiter = || {
                 let recipient = match &post {
                     Some((mailbox, ticket)) => Recipient::Loop(mailbox.get().slot.clone(), *ticket),
                     None => {
-                        let channel = sync_channel(1);
+                        let channel = oneshot::channel();
                         receiver = Some(channel.1);
                         Recipient::Thread(channel.0)
                     }
@@ -63,10 +63,14 @@ impl Core {
                 (Submitted::Done(outcome), _) => {
                     Answer::new(outcome, trail, driver.courier.gate.as_deref(), &driver.shared)
                 }
-                (Submitted::Queued { .. }, None) => return Ok(py.Ellipsis()),
+                (Submitted::Queued { batch_ready }, None) => {
+                    if batch_ready {
+                        running.flush()?;
+                    }
+                    return Ok(py.Ellipsis());
+                }
                 (Submitted::Queued { .. }, Some(receiver)) => {
-                    self.flush()?;
-                    py.detach(move || receiver.recv()).unwrap_or(Answer::Plain(Err(Error::Closed)))
+                    py.detach(|| running.block_on(receiver))?.unwrap_or(Answer::Plain(Err(Error::Closed)))
                 }
             };
             if driver.shared.has_events() {
@@ -129,8 +133,8 @@ impl Core {
     ) -> PyResult<Py<PyAny>> {
         let (py, (chosen, address, forwarded_for)) = (tier.py(), client);
         let trail = trail.map(|trail| trail.get().0.clone()).unwrap_or_default();
-        let op = self.drivers.with(|driver| {
-            let shared = &driver.shared;
+        let op = self.drivers.with(|running| {
+            let (driver, shared) = (&running.driver, &running.driver.shared);
             let id = match (Gate::chosen_id(&Value(chosen).shape())?, &driver.courier.gate) {
                 (None, Some(gate)) => gate.address_id(shared, &address, &forwarded_for),
                 (id, _) => id.ok_or(Error::Closed)?,
@@ -171,16 +175,12 @@ impl Core {
     }
 
     fn flush(&self) -> PyResult<()> {
-        self.drivers.with(|driver| {
-            let runtime = if driver.is_running() { None } else { Some(process::runtime()?) };
-            driver.flush(|| runtime);
-            Ok(())
-        })
+        Ok(self.drivers.with(|running| running.flush())?)
     }
 
     /// Passes waiting events to the listener.
     fn announce(&self, py: Python<'_>) -> PyResult<()> {
-        for event in self.drivers.with(|driver| driver.shared.take_events()) {
+        for event in self.drivers.with(|running| running.driver.shared.take_events()) {
             let (kind, detail) = match &event {
                 Event::CircuitOpen(circuit) => ("on_circuit_open", self.shared().to_json(circuit)),
                 Event::CircuitClose(circuit) => ("on_circuit_close", self.shared().to_json(circuit)),
@@ -194,16 +194,15 @@ impl Core {
 
     /// As JSON.
     fn stats(&self) -> String {
-        self.shared().to_json(&self.drivers.with(|driver| driver.stats()))
+        self.shared().to_json(&self.drivers.with(|running| running.driver.stats()))
     }
 
     /// Blocks until the operations under way are done.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.drivers.with(|driver| {
-            driver.close();
-            if driver.is_running() {
-                let runtime = process::runtime()?;
-                py.detach(|| runtime.block_on(driver.stopped()));
+        self.drivers.with(|running| {
+            running.driver.close();
+            if running.driver.is_running() {
+                py.detach(|| running.block_on(running.driver.stopped()))?;
             }
             Ok(())
         })
@@ -223,12 +222,16 @@ fn identify_address(address: Any<'_>, ipv6_subnet: Any<'_>) -> PyResult<String> 
 #[pyfunction]
 fn prometheus(cores: Vec<Bound<'_, Core>>) -> String {
     rediswall::prometheus(
-        &cores.iter().map(|core| core.get().drivers.with(|driver| driver.stats())).collect::<Vec<_>>(),
+        &cores
+            .iter()
+            .map(|core| core.get().drivers.with(|running| running.driver.stats()))
+            .collect::<Vec<_>>(),
     )
 }
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    process::watch_forks();
     module.add_class::<Core>()?;
     module.add_class::<Mailbox>()?;
     module.add_class::<RateLimitResult>()?;

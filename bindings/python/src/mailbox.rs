@@ -3,11 +3,11 @@
 
 use std::io::{PipeReader, PipeWriter, Read, Write};
 use std::sync::Arc;
-use std::sync::mpsc::SyncSender;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rediswall::bindings::{self, Gate, Outcome, Shared, Trail};
+use tokio::sync::oneshot;
 
 use crate::answer::Answer;
 
@@ -75,7 +75,7 @@ impl Mailbox {
 }
 
 pub enum Recipient {
-    Thread(SyncSender<Answer>),
+    Thread(oneshot::Sender<Answer>),
     Loop(Arc<Slot>, u64),
 }
 

@@ -1,66 +1,79 @@
-//! What a fork does not copy: the runtime's thread, and the engine that it was driving.
+//! What a fork does not copy: threads, and the engines that they were driving.
 //!
 //! The locks here are taken only with the GIL, so none is held at the moment of a fork.
 
-use std::process;
+use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use rediswall::bindings::{Driver, Gate, Shared, start_runtime};
+use rediswall::bindings::{Gate, Shared, start_runtime};
 use tokio::runtime::Handle;
 
-use crate::mailbox::Courier;
+use crate::running::Running;
 
-pub fn runtime() -> std::io::Result<Handle> {
+/// How many forks lie behind this process. Asking for the pid instead would be a system call per check.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+pub fn watch_forks() {
+    #[cfg(unix)]
+    {
+        extern "C" fn count() {
+            FORKS.fetch_add(1, Relaxed);
+        }
+        // SAFETY: the handler only touches an atomic, and Python never unloads an extension.
+        unsafe { libc::pthread_atfork(None, None, Some(count)) };
+    }
+}
+
+/// The runtime that serves every event loop.
+pub fn background() -> io::Result<Handle> {
     static RUNTIME: Mutex<Option<(u32, Handle)>> = Mutex::new(None);
-    let mut runtime = RUNTIME.lock();
+    let (mut runtime, forks) = (RUNTIME.lock(), FORKS.load(Relaxed));
     match &*runtime {
-        Some((pid, handle)) if *pid == process::id() => Ok(handle.clone()),
+        Some((made_after, handle)) if *made_after == forks => Ok(handle.clone()),
         _ => {
             let handle = start_runtime()?;
-            std::mem::forget(runtime.replace((process::id(), handle.clone())));
+            std::mem::forget(runtime.replace((forks, handle.clone())));
             Ok(handle)
         }
     }
 }
 
-/// A driver for each process that uses the limiter.
+/// A running limiter for each process that uses it.
 pub struct PerProcess {
     /// The first one. Without Redis it has no thread, and serves a child as it is.
-    pub original: Arc<Driver<Courier>>,
-    current: Mutex<(u32, Arc<Driver<Courier>>)>,
-}
-
-fn new_driver(shared: Shared, gate: Option<Arc<Gate>>) -> Arc<Driver<Courier>> {
-    Driver::new(shared, Courier { gate, last_loop: Mutex::default() })
+    pub original: Arc<Running>,
+    current: Mutex<(u32, Arc<Running>)>,
 }
 
 impl PerProcess {
     pub fn new(shared: Shared, gate: Option<Gate>) -> Self {
-        let original = new_driver(shared, gate.map(Arc::new));
-        Self { current: Mutex::new((process::id(), original.clone())), original }
+        let original = Running::new(shared, gate.map(Arc::new));
+        Self { current: Mutex::new((FORKS.load(Relaxed), original.clone())), original }
     }
 
     #[inline]
-    pub fn with<T>(&self, action: impl FnOnce(&Arc<Driver<Courier>>) -> T) -> T {
-        if self.original.shared.is_memory() {
+    pub fn with<T>(&self, action: impl FnOnce(&Arc<Running>) -> T) -> T {
+        let first = &self.original.driver;
+        if first.shared.is_memory() {
             return action(&self.original);
         }
-        let (mut current, pid) = (self.current.lock(), process::id());
-        if current.0 != pid {
-            let fresh = new_driver(self.original.shared.afresh(), self.original.courier.gate.clone());
+        let (mut current, forks) = (self.current.lock(), FORKS.load(Relaxed));
+        if current.0 != forks {
+            let fresh = Running::new(first.shared.afresh(), first.courier.gate.clone());
             // The parent's may have been locked by a thread that does not exist here, and its debts are
             // the parent's to pay.
-            std::mem::forget(std::mem::replace(&mut *current, (pid, fresh)));
+            std::mem::forget(std::mem::replace(&mut *current, (forks, fresh)));
         }
-        let driver = current.1.clone();
+        let running = current.1.clone();
         drop(current);
-        action(&driver)
+        action(&running)
     }
 }
 
 impl Drop for PerProcess {
     fn drop(&mut self) {
-        self.with(|driver| driver.close());
+        self.with(|running| running.driver.close());
     }
 }

@@ -38,6 +38,7 @@ use crate::op::{Action, Op};
 use crate::shared::{Shared, entropy};
 use crate::stats::{Counts, Stats};
 
+const SMALLEST_HALF: usize = 32;
 const MAX_WAITING: usize = 1_000_000;
 
 /// What became of a submitted operation.
@@ -165,7 +166,9 @@ impl<W> Engine<W> {
         shard.queue.push_back(Waiting { op, waiter: waiter(), serial: self.sequence, attempts: 0 });
         // A caller that has been asking one at a time would gain nothing by waiting for company.
         let is_lone = self.waiting == 1 && self.company == 1;
-        Submitted::Queued { batch_ready: is_lone || shard.queue.len() == BATCH_SIZE }
+        // Sending half of the usual crowd early lets Redis work while the rest are still asking.
+        let is_half = shard.queue.len() == self.company.div_ceil(2).clamp(SMALLEST_HALF, BATCH_SIZE);
+        Submitted::Queued { batch_ready: is_lone || is_half }
     }
 
     fn fall_back(&mut self, op: Op, index: usize, now: Now) -> Outcome {
@@ -231,6 +234,17 @@ impl<W> Engine<W> {
         }
         self.armed = Some((at, urgent));
         Some(Alarm { after: Duration::from_micros(at.saturating_sub(now.steady_us)), urgent })
+    }
+
+    /// Whether there is work that no caller is waiting for: a probe, a proof or a write-back.
+    pub fn has_chores(&self) -> bool {
+        let is_due = |shard: &Shard<W>| {
+            if shard.ready { shard.sweep.is_running() } else { shard.next_probe_us().is_some() }
+        };
+        self.shards
+            .iter()
+            .any(|shard| is_due(shard) || shard.flights.iter().any(|flight| flight.operations() == 0))
+            && !self.closed
     }
 
     /// Refuses new operations. Those already in, and any write-back under way, still finish.

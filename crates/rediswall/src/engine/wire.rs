@@ -1,4 +1,4 @@
-//! The script's argument and reply. `lua/batch.lua` is the other side.
+//! The script's argument and reply. `lua/plain.lua` and `lua/general.lua` are the other side.
 
 use bytes::{Buf, BufMut};
 use smallvec::SmallVec;

@@ -1,5 +1,5 @@
 //! One identifier's counters, and how operations change them. `lua/account.lua` and
-//! `lua/batch.lua` take the same steps inside Redis.
+//! `lua/general.lua` take the same steps inside Redis.
 
 use std::sync::Arc;
 
@@ -159,7 +159,8 @@ impl<M: Meter> Account<M> {
             return false;
         }
         let delay = meter.delay(rule, now);
-        ruling.marks.push(Mark { epoch: counter.epoch, spot: meter.spend(rule, op.cost, now) });
+        ruling.marks =
+            Marks::from_buf([Mark { epoch: counter.epoch, spot: meter.spend(rule, op.cost, now) }]);
         ruling.verdict = Verdict { allowed: true, delay, ..standing(meter, rule, now) };
         true
     }

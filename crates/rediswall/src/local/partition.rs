@@ -1,17 +1,20 @@
 //! One lock's worth of accounts, and which of them go when space runs out.
 
 use indexmap::IndexMap;
+use smallvec::SmallVec;
 
 use super::account::Account;
 use crate::key::Id;
 use crate::strategy::Meter;
 
+/// The fields that every check writes come first, so that they share a cache line with the lock.
+#[repr(C)]
 pub(super) struct Partition<M> {
-    pub accounts: IndexMap<Id, Account<M>, ahash::RandomState>,
     /// Denied and allowed checks for each tier, counted here because the lock is already held.
-    pub tally: Vec<[u64; 2]>,
+    pub tally: SmallVec<[[u64; 2]; 2]>,
     /// The epoch for the next counter.
     pub epoch: u32,
+    pub accounts: IndexMap<Id, Account<M>, ahash::RandomState>,
     /// The size at which expired accounts are next cleared out.
     purge_at: usize,
 }
@@ -20,7 +23,7 @@ impl<M: Meter> Partition<M> {
     pub fn new(hasher: ahash::RandomState) -> Self {
         Self {
             accounts: IndexMap::with_hasher(hasher),
-            tally: Vec::new(),
+            tally: SmallVec::new(),
             epoch: fastrand::u32(..),
             purge_at: 0,
         }

@@ -20,6 +20,9 @@ use crate::op::Op;
 use crate::shared::Shared;
 use crate::{Error, Stats};
 
+/// This many answers at once are worth pausing for.
+const CROWD: usize = 32;
+
 /// Passes answers and events on to whoever is waiting.
 pub trait Courier: Send + Sync + 'static {
     type Waiter: Send + 'static;
@@ -90,6 +93,10 @@ impl<C: Courier> Driver<C> {
         self.running.load(Ordering::Acquire)
     }
 
+    pub fn has_chores(&self) -> bool {
+        self.engine.lock().has_chores()
+    }
+
     pub fn stats(&self) -> Stats {
         self.engine.lock().stats()
     }
@@ -136,11 +143,17 @@ async fn run<C: Courier>(running: Running<C>) {
             }
             engine.is_finished()
         };
+        let is_crowd = answers.len() >= CROWD;
         if !answers.is_empty() || driver.shared.has_events() {
             driver.courier.deliver(&driver.shared, answers.drain(..));
         }
         if is_finished {
             return;
+        }
+        if is_crowd {
+            // Those tasks ask again before the next reply is read, so Redis is not left idle meanwhile.
+            tokio::task::yield_now().await;
+            continue;
         }
         tokio::select! {
             biased;
@@ -153,8 +166,11 @@ async fn run<C: Courier>(running: Running<C>) {
             // Other tasks that are ready get to add their checks to the batch.
             () = driver.wake.notified() => tokio::task::yield_now().await,
         }
-        while let Some(Some(reply)) = flights.next().now_or_never() {
-            replies.push(reply);
+        // A Cluster's many small replies are taken together, and a large one alone.
+        let is_large =
+            replies.iter().any(|(_, reply)| reply.as_ref().is_ok_and(|reply| reply.len() > 16 * CROWD));
+        if has_rung || !is_large {
+            replies.extend(std::iter::from_fn(|| flights.next().now_or_never().flatten()));
         }
     }
 }

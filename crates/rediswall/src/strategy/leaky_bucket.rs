@@ -69,12 +69,13 @@ impl Meter for Queue {
         now + div_ceil(self.backlog(rule, now) - longest, rule.limit)
     }
 
-    fn reset_at(&self, rule: &Rule, now: u64) -> u64 {
-        now + self.delay(rule, now)
+    fn reset_at(&self, _rule: &Rule, now: u64) -> u64 {
+        now.max(self.free + u64::from(self.part > 0))
     }
 
-    fn delay(&self, _rule: &Rule, now: u64) -> u64 {
-        (self.free + u64::from(self.part > 0)).saturating_sub(now)
+    /// A request leaves in the millisecond that holds its slot.
+    fn delay(&self, rule: &Rule, now: u64) -> u64 {
+        (self.free + u64::from(self.part > 0 && self.per != rule.limit)).saturating_sub(now)
     }
 
     fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot {

@@ -108,7 +108,7 @@ macro_rules! strategies {
                         name: $name,
                         letter: $letter,
                         shaping: <$meter>::SHAPING,
-                        script: lua!("prelude", $name, "account", "batch"),
+                        script: lua!("prelude", $name, "plain", "account", "general"),
                         ledger: |max_keys| Box::new(Store::<$meter>::new(max_keys)),
                     }),*
                 }

@@ -14,6 +14,8 @@ const PIECES: usize = 64;
 /// question is a search and none depends on a check's cost.
 pub(crate) struct Log {
     entries: VecDeque<Entry>,
+    /// Copies of the first and last entries. Most checks need no others, and so miss no cache line.
+    ends: Option<(Entry, Entry)>,
     /// The running total before the first entry.
     gone: u64,
     /// The time of the last write.
@@ -28,7 +30,12 @@ struct Entry {
 
 impl Log {
     fn top(&self) -> u64 {
-        self.entries.back().map_or(self.gone, |entry| entry.total)
+        self.ends.map_or(self.gone, |(_, last)| last.total)
+    }
+
+    fn edit(&mut self, change: impl FnOnce(&mut VecDeque<Entry>)) {
+        change(&mut self.entries);
+        self.ends = self.entries.front().copied().zip(self.entries.back().copied());
     }
 
     fn total_before(&self, index: usize) -> u64 {
@@ -38,7 +45,11 @@ impl Log {
     /// How many leading entries satisfy `passed`. That is nearly always none, which is worth
     /// finding out without touching the middle of a long log.
     fn leading(&self, passed: impl Fn(&Entry) -> bool) -> usize {
-        if self.entries.front().is_some_and(&passed) { self.entries.partition_point(passed) } else { 0 }
+        if self.ends.is_some_and(|(first, _)| passed(&first)) {
+            self.entries.partition_point(passed)
+        } else {
+            0
+        }
     }
 
     fn expired(&self, window: u64, now: u64) -> usize {
@@ -48,14 +59,18 @@ impl Log {
     /// When the oldest `units` that still count will have left.
     fn leaves_at(&self, units: u64, window: u64, now: u64) -> u64 {
         let target = self.total_before(self.expired(window, now)) + units;
-        self.entries.get(self.leading(|entry| entry.total < target)).map_or(now, |entry| entry.time + window)
+        let entry = match self.leading(|entry| entry.total < target) {
+            0 => self.ends.map(|(first, _)| first),
+            index => self.entries.get(index).copied(),
+        };
+        entry.map_or(now, |entry| entry.time + window)
     }
 
     fn advance(&mut self, window: u64, now: u64) {
         let expired = self.expired(window, now);
         if expired > 0 {
             self.gone = self.total_before(expired);
-            self.entries.drain(..expired);
+            self.edit(|entries| drop(entries.drain(..expired)));
         }
         self.newest = self.newest.max(now);
     }
@@ -65,9 +80,16 @@ impl Log {
         if total <= self.top() {
             return;
         }
-        match self.entries.back_mut() {
-            Some(last) if last.time >= time => last.total = total,
-            _ => self.entries.push_back(Entry { time, total }),
+        match self.ends {
+            Some((_, last)) if last.time >= time => self.edit(|entries| {
+                entries.pop_back();
+                entries.push_back(Entry { total, ..last });
+            }),
+            ends => {
+                let entry = Entry { time, total };
+                self.entries.push_back(entry);
+                self.ends = Some((ends.map_or(entry, |(first, _)| first), entry));
+            }
         }
     }
 }
@@ -76,7 +98,7 @@ impl Meter for Log {
     const SHAPING: Shaping = Shaping::Window;
 
     fn empty(now: u64) -> Self {
-        Self { entries: VecDeque::new(), gone: 0, newest: now }
+        Self { entries: VecDeque::new(), ends: None, gone: 0, newest: now }
     }
 
     /// The script sends a summary, which becomes a log of three entries that gives the same answers.
@@ -86,7 +108,7 @@ impl Meter for Log {
             *number = reply.try_get_f64_le().ok()? as u64 % (1 << 48);
         }
         let [gone, used, oldest, short, frees, newest] = numbers;
-        let mut log = Self { entries: VecDeque::new(), gone, newest };
+        let mut log = Self { entries: VecDeque::new(), ends: None, gone, newest };
         for (units, time) in [(1, oldest), (short, frees), (used, newest)] {
             log.reach(gone + units.min(used), time);
         }
@@ -117,7 +139,7 @@ impl Meter for Log {
         self.advance(rule.window, now);
         if self.gone > 1 << 62 {
             let gone = std::mem::take(&mut self.gone);
-            self.entries.iter_mut().for_each(|entry| entry.total -= gone);
+            self.edit(|entries| entries.iter_mut().for_each(|entry| entry.total -= gone));
         }
         self.reach((self.top() + units).min(self.gone + MAX_USED), self.newest);
         (self.newest, 0)
@@ -127,10 +149,12 @@ impl Meter for Log {
         self.advance(rule.window, now);
         let Ok(index) = self.entries.binary_search_by_key(&spent_at, |entry| entry.time) else { return };
         let amount = self.entries[index].total - self.total_before(index);
-        self.entries.range_mut(index..).for_each(|entry| entry.total -= units.min(amount));
-        if units >= amount {
-            self.entries.remove(index);
-        }
+        self.edit(|entries| {
+            entries.range_mut(index..).for_each(|entry| entry.total -= units.min(amount));
+            if units >= amount {
+                entries.remove(index);
+            }
+        });
     }
 
     /// Each piece takes the time of its newest entry, so no usage leaves early.
@@ -150,9 +174,12 @@ impl Meter for Log {
             *self = seen;
             return;
         }
-        self.entries.drain(..self.leading(|entry| entry.total <= seen.gone));
-        while self.top() > seen.top().max(self.gone) {
-            self.entries.pop_back();
+        let expired = self.leading(|entry| entry.total <= seen.gone);
+        if expired > 0 || self.top() > seen.top() {
+            self.edit(|entries| {
+                entries.drain(..expired);
+                entries.truncate(entries.partition_point(|entry| entry.total <= seen.top()));
+            });
         }
         (self.gone, self.newest) = (seen.gone, seen.newest.max(self.newest));
         self.reach(seen.top(), seen.newest);

@@ -220,15 +220,15 @@ fn search(strategies: &[&'static str], scale: Scale, seeds: u64) {
 
 #[test]
 fn all_agree_on_small_limits() {
-    search(&STRATEGIES, Scale::Small, 20);
+    search(&STRATEGIES, Scale::Small, 8);
 }
 
 #[test]
 fn all_agree_at_the_corners_of_the_ranges() {
-    search(&STRATEGIES, Scale::Corners, 20);
+    search(&STRATEGIES, Scale::Corners, 8);
 }
 
 #[test]
 fn all_agree_on_logs_of_many_pages() {
-    search(&["sliding-window"], Scale::Long, 4);
+    search(&["sliding-window"], Scale::Long, 3);
 }

@@ -160,7 +160,13 @@ impl Naive {
             rules.iter().filter(|rule| !self.counters[&rule.window].fits(strategy, rule, 0, cost, now));
         let lockout = denying.map(|rule| rule.block).max();
         let allowed = lockout.is_none() && now >= self.blocked_until;
-        let queued = self.counters[&rules[0].window].free_ms().saturating_sub(now.into()) as u64;
+        let queued = match strategy {
+            "leaky-bucket" => {
+                self.counters[&rules[0].window].usage(strategy, &rules[0], now)
+                    / u128::from(rules[0].limit.max(1))
+            }
+            _ => 0,
+        } as u64;
         if query == Query::Check && now >= self.blocked_until && !rules.iter().any(|rule| never(rule, cost)) {
             self.blocked_until = now + lockout.unwrap_or(0);
         }

@@ -202,3 +202,33 @@ fn callers_whose_clocks_are_ten_seconds_apart_gain_nothing() {
         assert!(second.verdict().at - first.verdict().at < 9_000);
     }
 }
+
+/// The most that the counter admits in any one window from these arrivals, and in all.
+fn counter_peak_and_total(limit: u64, arrivals: impl Iterator<Item = u64>) -> (usize, usize) {
+    let mut rig = Rig::new(None, options("sliding-window-counter", per_minute(limit)));
+    let admit = |time: &u64| {
+        rig.now.unix_ms = START + time;
+        rig.check("a").allowed()
+    };
+    let admitted: Vec<_> = arrivals.filter(admit).collect();
+    let within =
+        |(index, from): (usize, &u64)| admitted[index..].partition_point(|time| *time < from + 60_000);
+    (admitted.iter().enumerate().map(within).max().unwrap(), admitted.len())
+}
+
+/// Prints the figures in `docs/strategies.md`.
+#[test]
+fn the_counter_stays_within_its_documented_error() {
+    let worst = std::iter::repeat_n(59_999, 1000).chain(60_000..120_000);
+    assert_eq!(counter_peak_and_total(1000, worst).0, 1999);
+    for (limit, load, bound) in [(100, 1.0, 1.2), (100, 2.0, 1.06), (1000, 1.0, 1.06), (1000, 2.0, 1.02)] {
+        let (mut rng, mut time) = (fastrand::Rng::with_seed(1), 0.0);
+        let arrivals = std::iter::repeat_with(|| {
+            time -= (1.0 - rng.f64()).ln() * 60_000.0 / (load * limit as f64);
+            time as u64
+        });
+        let (peak, total) = counter_peak_and_total(limit, arrivals.take_while(|time| *time < 6_000_000));
+        println!("limit {limit}, offered {load}x: peak {peak}, mean {}", total as f64 / 100.0);
+        assert!(peak as f64 <= bound * limit as f64 && total as u64 <= limit * 100);
+    }
+}
