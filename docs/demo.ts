@@ -1,0 +1,3 @@
+import { startDemo } from "../examples/demo/server";
+
+startDemo();
