@@ -23,18 +23,22 @@ everyClient("Redis is absent at start", async (t, start) => {
   await reportedOnce(worker, "CONNECTION", "TIMEOUT");
 });
 
-everyClient("Redis is killed with 95 spent, and restarts empty", async (t, start) => {
-  const server = await startRedis(t);
-  const worker = await start(server.target);
-  assert.deepEqual(await worker.load(["a", "idle"], 95), redis(190));
-  await server.kill();
-  assert.deepEqual(await worker.load("a", 100), fallback(5));
-  await server.start();
-  await worker.recovered();
-  await until(async () => (await server.call("KEYS", "*{idle}")).length === 1);
-  assert.deepEqual([await remainingIn(t, server, "a"), await remainingIn(t, server, "idle")], [0, 5]);
-  await reportedOnce(worker, "CONNECTION", "TIMEOUT");
-}, [...CLIENTS, "ioredis5"]);
+everyClient(
+  "Redis is killed with 95 spent, and restarts empty",
+  async (t, start) => {
+    const server = await startRedis(t);
+    const worker = await start(server.target);
+    assert.deepEqual(await worker.load(["a", "idle"], 95), redis(190));
+    await server.kill();
+    assert.deepEqual(await worker.load("a", 100), fallback(5));
+    await server.start();
+    await worker.recovered();
+    await until(async () => (await server.call("KEYS", "*{idle}")).length === 1);
+    assert.deepEqual([await remainingIn(t, server, "a"), await remainingIn(t, server, "idle")], [0, 5]);
+    await reportedOnce(worker, "CONNECTION", "TIMEOUT");
+  },
+  [...CLIENTS, "ioredis5"],
+);
 
 everyClient("Redis is killed in mid-traffic", async (t, start) => {
   const server = await startRedis(t);
@@ -83,7 +87,10 @@ everyClient("the link delays replies, first a little and then too much", async (
   assert.equal(await worker.remaining("user-0"), 50, "Redis ran the ten whose reply came late, so they count twice");
 });
 
-for (const [direction, left] of [["Requests", 60], ["Replies", 30]]) {
+for (const [direction, left] of [
+  ["Requests", 60],
+  ["Replies", 30],
+]) {
   everyClient(`the link drops ${direction.toLowerCase()}`, async (t, start) => {
     const relay = await startRelay(t, (await startRedis(t)).port);
     const worker = await start(relay.target);
@@ -121,8 +128,16 @@ everyClient("scripts are flushed in mid-traffic", async (t, start) => {
 });
 
 const REFUSALS = {
-  "the primary becomes a read-only replica": ["READONLY", (port) => ["REPLICAOF", "127.0.0.1", port], ["REPLICAOF", "NO", "ONE"]],
-  "memory is full with noeviction": ["OUT_OF_MEMORY", () => ["CONFIG", "SET", "maxmemory", "1"], ["CONFIG", "SET", "maxmemory", "0"]],
+  "the primary becomes a read-only replica": [
+    "READONLY",
+    (port) => ["REPLICAOF", "127.0.0.1", port],
+    ["REPLICAOF", "NO", "ONE"],
+  ],
+  "memory is full with noeviction": [
+    "OUT_OF_MEMORY",
+    () => ["CONFIG", "SET", "maxmemory", "1"],
+    ["CONFIG", "SET", "maxmemory", "0"],
+  ],
 };
 for (const [name, [cause, harm, mend]] of Object.entries(REFUSALS)) {
   everyClient(name, async (t, start) => {
@@ -150,7 +165,9 @@ everyClient("the password is wrong, until the server is given it", async (t, sta
   await reportedOnce(worker, "AUTH", "TIMEOUT", "CONNECTION");
 });
 
-const documentedRules = readFileSync(`${root}docs/deployment.md`, "utf8").match(/^ACL SETUSER limiter on >\S+ (.*)$/m)[1];
+const documentedRules = readFileSync(`${root}docs/deployment.md`, "utf8").match(
+  /^ACL SETUSER limiter on >\S+ (.*)$/m,
+)[1];
 
 for (const [name, rules, events] of [
   ["an ACL user has only the documented commands", documentedRules, []],
@@ -159,7 +176,10 @@ for (const [name, rules, events] of [
   everyClient(name, async (t, start) => {
     const server = await startRedis(t, `user limiter on >p@ss/w:rd ${rules}`);
     for (const strategy of ["sliding-window", "token-bucket"]) {
-      const worker = await start({ ...server.target, username: "limiter", password: "p@ss/w:rd" }, { strategy, timeoutMs: 5000 });
+      const worker = await start(
+        { ...server.target, username: "limiter", password: "p@ss/w:rd" },
+        { strategy, timeoutMs: 5000 },
+      );
       for (const admitted of [1200, 800]) assert.deepEqual(await worker.load(people(20), 60), redis(admitted));
       assert.deepEqual(await worker.events(), events);
     }

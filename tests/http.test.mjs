@@ -24,7 +24,15 @@ const FRAMEWORKS = {
 const minute = (limit, more) => ({ limit, windowMs: 60_000, ...more });
 
 function routes(redis, deadRedis) {
-  const wall = (name, tier, more) => ({ redis, name, strategy: "sliding-window", tiers: { free: tier, pro: minute(50) }, defaultTier: "free", timeoutMs: 5000, ...more });
+  const wall = (name, tier, more) => ({
+    redis,
+    name,
+    strategy: "sliding-window",
+    tiers: { free: tier, pro: minute(50) },
+    defaultTier: "free",
+    timeoutMs: 5000,
+    ...more,
+  });
   return {
     "/two": [wall("two", minute(2))],
     "/five": [wall("five", minute(5))],
@@ -57,7 +65,10 @@ const legacy = (limit, remaining, window = 60) => ({
   "x-ratelimit-policy": `${limit};w=${window}`,
 });
 const retry = { "retry-after": /^(5\d|60)$/ };
-const draft = (remaining) => ({ "ratelimit-policy": '"free";q=2;w=60', ratelimit: RegExp(`^"free";r=${remaining};t=(5\\d|60)$`) });
+const draft = (remaining) => ({
+  "ratelimit-policy": '"free";q=2;w=60',
+  ratelimit: RegExp(`^"free";r=${remaining};t=(5\\d|60)$`),
+});
 
 // Each step is [path, request headers, status, every rate limit header expected (or null), body].
 const CASES = {
@@ -135,10 +146,13 @@ function checkRefusal(response, body) {
   const { message, resetAt, ...rest } = JSON.parse(body);
   assert.match(message, /^\w.*\.$/);
   if (response.status === 503) return assert.deepEqual(rest, { error: "Service temporarily unavailable" });
-  const [retryAfter, limit] = ["retry-after", "x-ratelimit-limit"].map((name) => JSON.parse(response.headers.get(name)));
+  const [retryAfter, limit] = ["retry-after", "x-ratelimit-limit"].map((name) =>
+    JSON.parse(response.headers.get(name)),
+  );
   assert.deepEqual(rest, { error: "Too Many Requests", retryAfter, limit: limit ?? rest.limit, remaining: 0 });
   assert.equal(new Date(resetAt).toISOString(), resetAt);
-  if (limit !== null) assert.equal(Math.ceil(Date.parse(resetAt) / 1000), Number(response.headers.get("x-ratelimit-reset")));
+  if (limit !== null)
+    assert.equal(Math.ceil(Date.parse(resetAt) / 1000), Number(response.headers.get("x-ratelimit-reset")));
 }
 
 async function serve(t, framework, served) {
@@ -162,7 +176,8 @@ for (const framework of Object.keys(FRAMEWORKS)) {
           assert.equal(response.status, status, `${path} ${body}`);
           const got = Object.fromEntries([...response.headers].filter(([key]) => /ratelimit|retry-after/.test(key)));
           if (expected) assert.deepEqual(Object.keys(got).sort(), Object.keys(expected).sort());
-          for (const [key, value] of Object.entries(expected ?? {})) (value.exec ? assert.match : assert.equal)(got[key], value);
+          for (const [key, value] of Object.entries(expected ?? {}))
+            (value.exec ? assert.match : assert.equal)(got[key], value);
           if (expectedBody) assert.deepEqual(status === 418 ? body : JSON.parse(body), expectedBody);
           if (status === 429 || status === 503) checkRefusal(response, body);
         }
@@ -209,9 +224,17 @@ for (const framework of Object.keys(FRAMEWORKS)) {
 test("Express, FastAPI and axum together admit exactly the limit", async (t) => {
   const { url } = await startRedis(t);
   // A leaky bucket holds what it admits, so it runs in shadow mode and its denials are counted instead.
-  const wall = (strategy) => [`/${strategy}`, [hundred({ redis: url, strategy, timeoutMs: 5000, shadow: strategy === "leaky-bucket" })]];
-  const servers = await Promise.all(["express5", "fastapi", "axum"].map((name) => serve(t, name, Object.fromEntries(STRATEGIES.map(wall)))));
-  const denied = async () => (await Promise.all(servers.map(async (get) => (await (await get("/counts")).json()).denied))).reduce((a, b) => a + b);
+  const wall = (strategy) => [
+    `/${strategy}`,
+    [hundred({ redis: url, strategy, timeoutMs: 5000, shadow: strategy === "leaky-bucket" })],
+  ];
+  const servers = await Promise.all(
+    ["express5", "fastapi", "axum"].map((name) => serve(t, name, Object.fromEntries(STRATEGIES.map(wall)))),
+  );
+  const denied = async () =>
+    (await Promise.all(servers.map(async (get) => (await (await get("/counts")).json()).denied))).reduce(
+      (a, b) => a + b,
+    );
   for (const strategy of STRATEGIES) {
     const before = await denied();
     const answers = await statuses(Array.from({ length: 240 }, (_, n) => servers[n % 3](`/${strategy}`)));
@@ -221,7 +244,13 @@ test("Express, FastAPI and axum together admit exactly the limit", async (t) => 
 });
 
 test("axum believes X-Forwarded-For only as far as its trusted proxies", async (t) => {
-  const options = { redis: "memory://", strategy: "sliding-window", tiers: { t: minute(1) }, defaultTier: "t", trustProxy: true };
+  const options = {
+    redis: "memory://",
+    strategy: "sliding-window",
+    tiers: { t: minute(1) },
+    defaultTier: "t",
+    trustProxy: true,
+  };
   const get = await serve(t, "axum", { "/": [options] });
   const answers = [];
   for (const hops of ["192.0.2.1", "192.0.2.2", "192.0.2.3, 192.0.2.1, 127.0.0.9", "[::ffff:192.0.2.2]:80"]) {

@@ -106,11 +106,17 @@ everyClient("a reconnect leads to a proxy where there was one server", async (t,
 for (const client of ["ioredis", "ioredis5", "node-redis"]) {
   test(`the keyPrefix of ${client} is applied once`, async (t) => {
     const [server, cluster] = await Promise.all([startRedis(t), startCluster(t)]);
-    for (const [target, nodes] of [[server.target, [server]], [cluster.target, cluster.nodes]]) {
+    for (const [target, nodes] of [
+      [server.target, [server]],
+      [cluster.target, cluster.nodes],
+    ]) {
       const worker = await Worker.start(t, client, { ...target, keyPrefix: "app:" }, { name: "n", ...PATIENT });
       for (const admitted of [600, 400]) assert.deepEqual(await worker.load(people(10), 60), redis(admitted));
       const keys = await Promise.all(nodes.map((node) => node.call("KEYS", "*{user-*")));
-      assert.deepEqual(keys.flat().sort(), people(10).map((id) => `app:rw:n:s{${id}}`));
+      assert.deepEqual(
+        keys.flat().sort(),
+        people(10).map((id) => `app:rw:n:s{${id}}`),
+      );
     }
   });
 }

@@ -15,7 +15,11 @@ const LANGUAGES = ["node", "python", "rust"];
 async function assertShared(t, url) {
   for (const [index, language] of LANGUAGES.entries()) {
     const worker = await Worker.start(t, language, { url }, { timeoutMs: 5000 });
-    assert.deepEqual(await worker.load("é {a}\n", 40), redis([40, 40, 20][index]), JSON.stringify(await worker.send("events")));
+    assert.deepEqual(
+      await worker.load("é {a}\n", 40),
+      redis([40, 40, 20][index]),
+      JSON.stringify(await worker.send("events")),
+    );
   }
 }
 
@@ -23,12 +27,29 @@ function certificates(t) {
   const dir = tempDir(t);
   const openssl = (name, ...more) => {
     const key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", `${name}.key`];
-    execFileSync("openssl", ["req", "-x509", ...key, "-subj", `/CN=${name}`, "-out", `${name}.crt`, ...more], { cwd: dir, stdio: "pipe" });
+    execFileSync("openssl", ["req", "-x509", ...key, "-subj", `/CN=${name}`, "-out", `${name}.crt`, ...more], {
+      cwd: dir,
+      stdio: "pipe",
+    });
   };
   openssl("ca");
-  openssl("leaf", "-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE");
+  openssl(
+    "leaf",
+    "-CA",
+    "ca.crt",
+    "-CAkey",
+    "ca.key",
+    "-addext",
+    "subjectAltName=IP:127.0.0.1",
+    "-addext",
+    "basicConstraints=CA:FALSE",
+  );
   const [ca, cert, key] = ["ca.crt", "leaf.crt", "leaf.key"].map((file) => join(dir, file));
-  return { ca, query: `?ca=${ca}&cert=${cert}&key=${key}`, config: [`tls-ca-cert-file ${ca}`, `tls-cert-file ${cert}`, `tls-key-file ${key}`] };
+  return {
+    ca,
+    query: `?ca=${ca}&cert=${cert}&key=${key}`,
+    config: [`tls-ca-cert-file ${ca}`, `tls-cert-file ${cert}`, `tls-key-file ${key}`],
+  };
 }
 
 test("a user, an encoded password, a database number and an IPv6 host", async (t) => {
@@ -73,11 +94,25 @@ test("a Cluster with TLS and a password", async (t) => {
 test("Sentinel with TLS, two passwords and a database number", async (t) => {
   const [{ query, config }, primary, sentinel, dir] = [certificates(t), await freePort(), await freePort(), tempDir(t)];
   await startRedis(t, `tls-port ${primary}`, "requirepass data", ...config);
-  const lines = [`dir ${dir}`, "bind 127.0.0.1", "port 0", `tls-port ${sentinel}`, "tls-replication yes", ...config, "requirepass watch"];
-  writeFileSync(join(dir, "conf"), [...lines, `sentinel monitor main 127.0.0.1 ${primary} 1`, "sentinel auth-pass main data"].join("\n"));
+  const lines = [
+    `dir ${dir}`,
+    "bind 127.0.0.1",
+    "port 0",
+    `tls-port ${sentinel}`,
+    "tls-replication yes",
+    ...config,
+    "requirepass watch",
+  ];
+  writeFileSync(
+    join(dir, "conf"),
+    [...lines, `sentinel monitor main 127.0.0.1 ${primary} 1`, "sentinel auth-pass main data"].join("\n"),
+  );
   run(t, REDIS_SERVER, [join(dir, "conf"), "--sentinel"]);
   await listening(sentinel);
-  await assertShared(t, `rediss+sentinel://:data@127.0.0.1:${await freePort()},127.0.0.1:${sentinel}/main/2${query}&sentinel_password=watch`);
+  await assertShared(
+    t,
+    `rediss+sentinel://:data@127.0.0.1:${await freePort()},127.0.0.1:${sentinel}/main/2${query}&sentinel_password=watch`,
+  );
 });
 
 test("a bad URL or configuration gives one message in every language, without the password", async (t) => {
@@ -101,11 +136,16 @@ test("a bad URL or configuration gives one message in every language, without th
     [tier({ burst: 2 }), /^tiers.t.burst must be left out with sliding-window/],
     [{ tiers: { t: { limits: [] } } }, /^tiers.t.limits must be a list of 1 to 16 limits; got 0$/],
   ]) {
-    const [node, python, rust] = await Promise.all(workers.map((it) => it.build(undefined, hundred({ redis: "memory://", ...options }))));
+    const [node, python, rust] = await Promise.all(
+      workers.map((it) => it.build(undefined, hundred({ redis: "memory://", ...options }))),
+    );
     assert.match(rust.error, expected);
     assert.doesNotMatch(rust.error, /hunter2/);
     assert.equal(python.error, rust.error);
     // Each language spells a field as its users write it.
-    assert.equal(node.error, rust.error.replace(/_([a-z])/g, (_, letter) => letter.toUpperCase()));
+    assert.equal(
+      node.error,
+      rust.error.replace(/_([a-z])/g, (_, letter) => letter.toUpperCase()),
+    );
   }
 });

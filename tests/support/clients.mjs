@@ -11,18 +11,30 @@ function ioredis(Redis, { port, cluster, sentinels, service, proxy, ...shared })
   if (cluster) return new Redis.Cluster(nodes, shared);
   if (sentinels) return new Redis({ sentinels: nodes, name: service, ...shared });
   // Twemproxy hangs up on HELLO, INFO and CLIENT.
-  return new Redis({ host, port, ...shared, ...(proxy && { protocol: 2, enableReadyCheck: false, disableClientInfo: true }) });
+  return new Redis({
+    host,
+    port,
+    ...shared,
+    ...(proxy && { protocol: 2, enableReadyCheck: false, disableClientInfo: true }),
+  });
 }
 
 function nodeRedis({ port, cluster, sentinels, service, proxy, ...shared }) {
-  if (cluster) return createCluster({ rootNodes: cluster.map((each) => ({ socket: { host, port: each } })), ...shared });
-  if (sentinels) return createSentinel({ name: service, sentinelRootNodes: sentinels.map((each) => ({ host, port: each })), ...shared });
+  if (cluster)
+    return createCluster({ rootNodes: cluster.map((each) => ({ socket: { host, port: each } })), ...shared });
+  if (sentinels)
+    return createSentinel({
+      name: service,
+      sentinelRootNodes: sentinels.map((each) => ({ host, port: each })),
+      ...shared,
+    });
   return createClient({ socket: { host, port }, ...shared, ...(proxy && { RESP: 2, disableClientInfo: true }) });
 }
 
 /** Undefined for any other `kind`. It does not wait for a single server, which may be down. */
 export async function makeClient(kind, target) {
-  if (kind.startsWith("ioredis")) return ioredis(kind === "ioredis5" ? ioredis5 : ioredis6, target).on("error", () => {});
+  if (kind.startsWith("ioredis"))
+    return ioredis(kind === "ioredis5" ? ioredis5 : ioredis6, target).on("error", () => {});
   if (kind !== "node-redis") return undefined;
   const client = nodeRedis(target).on("error", () => {});
   const connected = client.connect().catch(() => {});

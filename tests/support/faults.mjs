@@ -29,6 +29,9 @@ export function everyClient(name, body, clients = CLIENTS) {
 export async function reportedOnce(worker, ...possibleCauses) {
   const events = await until(async () => (await worker.events()).includes("close") && worker.events());
   const causes = events.filter((code) => code !== "open" && code !== "close");
-  assert.ok(causes.length > 0 && causes.every((code) => possibleCauses.includes(code)), JSON.stringify(await worker.send("events")));
+  assert.ok(
+    causes.length > 0 && causes.every((code) => possibleCauses.includes(code)),
+    JSON.stringify(await worker.send("events")),
+  );
   assert.deepEqual(causes, [...new Set(causes)]);
 }

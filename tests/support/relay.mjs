@@ -17,7 +17,10 @@ export async function startRelay(t, port) {
   };
   const server = createServer({ noDelay: true }, (client) => {
     const upstream = connect({ port: relay.port, host: "127.0.0.1", noDelay: true });
-    for (const [socket, other] of [[client, upstream], [upstream, client]]) {
+    for (const [socket, other] of [
+      [client, upstream],
+      [upstream, client],
+    ]) {
       sockets.add(socket);
       socket.on("error", () => other.destroy()).on("close", () => sockets.delete(socket) && other.destroy());
     }

@@ -59,7 +59,10 @@ export function run(t, command, args, options = { stdio: "ignore" }) {
 export function listening(port) {
   return until(async () => {
     const socket = connect(port, "127.0.0.1");
-    return once(socket, "connect").then(() => socket.destroy(), () => false);
+    return once(socket, "connect").then(
+      () => socket.destroy(),
+      () => false,
+    );
   });
 }
 
@@ -84,7 +87,13 @@ class Server {
 
   /** One command, on a connection of its own. */
   async call(...words) {
-    const client = new Redis({ port: this.port, host: "127.0.0.1", password: this.password, retryStrategy: null, protocol: 2 });
+    const client = new Redis({
+      port: this.port,
+      host: "127.0.0.1",
+      password: this.password,
+      retryStrategy: null,
+      protocol: 2,
+    });
     return client.call(...words).finally(() => client.disconnect());
   }
 }
@@ -99,14 +108,20 @@ export async function startRedis(t, ...config) {
 }
 
 export async function startCluster(t, ...config) {
-  const nodes = await Promise.all([0, 1, 2].map(() => startRedis(t, "cluster-enabled yes", "cluster-require-full-coverage no", ...config)));
+  const nodes = await Promise.all(
+    [0, 1, 2].map(() => startRedis(t, "cluster-enabled yes", "cluster-require-full-coverage no", ...config)),
+  );
   for (const [index, node] of nodes.entries()) {
-    const slots = Array.from({ length: 16_384 }, (_, slot) => slot).filter((slot) => Math.floor((slot * 3) / 16_384) === index);
+    const slots = Array.from({ length: 16_384 }, (_, slot) => slot).filter(
+      (slot) => Math.floor((slot * 3) / 16_384) === index,
+    );
     await node.call("CLUSTER", "ADDSLOTS", ...slots);
     for (const other of nodes.slice(0, index)) await node.call("CLUSTER", "MEET", "127.0.0.1", other.port);
   }
   for (const node of nodes) {
-    await until(async () => /cluster_state:ok[^]*cluster_slots_assigned:16384/.test(await node.call("CLUSTER", "INFO")));
+    await until(async () =>
+      /cluster_state:ok[^]*cluster_slots_assigned:16384/.test(await node.call("CLUSTER", "INFO")),
+    );
   }
   const slotOf = (id) => nodes.find((node) => node.process.signalCode === null).call("CLUSTER", "KEYSLOT", id);
   return {
@@ -121,9 +136,15 @@ export async function startSentinel(t) {
   const primary = await startRedis(t);
   const replica = await startRedis(t, `replicaof 127.0.0.1 ${primary.port}`);
   await until(async () => (await replica.call("INFO", "replication")).includes("master_link_status:up"));
-  const config = [`sentinel monitor main 127.0.0.1 ${primary.port} 1`, "sentinel down-after-milliseconds main 1000", "sentinel failover-timeout main 3000"];
+  const config = [
+    `sentinel monitor main 127.0.0.1 ${primary.port} 1`,
+    "sentinel down-after-milliseconds main 1000",
+    "sentinel failover-timeout main 3000",
+  ];
   const sentinel = await new Server(t, await freePort(), config, ["--sentinel"]).start();
-  await until(async () => (await sentinel.call("SENTINEL", "REPLICAS", "main")).flat().join().includes("master-link-status,ok"));
+  await until(async () =>
+    (await sentinel.call("SENTINEL", "REPLICAS", "main")).flat().join().includes("master-link-status,ok"),
+  );
   return { primary, replica, sentinel, target: { sentinels: [sentinel.port], service: "main" } };
 }
 

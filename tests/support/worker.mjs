@@ -11,6 +11,7 @@ import { fileURLToPath } from "node:url";
 import { run, until } from "./servers.mjs";
 
 export const root = fileURLToPath(new URL("../../", import.meta.url));
+export const TARGET = process.env.CARGO_TARGET_DIR ?? `${root}target`;
 export const PYTHON = `${root}.venv/bin/python`;
 export const DAY = 86_400_000;
 export const STRATEGIES = ["sliding-window", "fixed-window", "token-bucket", "leaky-bucket", "sliding-window-counter"];
@@ -20,7 +21,7 @@ export const CLIENTS = ["ioredis", "node-redis", "node", "python", "rust"];
 
 const COMMANDS = {
   python: [PYTHON, [`${root}tests/workers/python/main.py`]],
-  rust: [`${process.env.CARGO_TARGET_DIR ?? `${root}target`}/debug/rediswall-worker`, []],
+  rust: [`${TARGET}/debug/rediswall-worker`, []],
 };
 
 function urlOf({ url, port, cluster, sentinels, service, username = "", password }) {

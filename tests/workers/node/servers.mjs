@@ -19,7 +19,8 @@ function configure(options, header, callbacks) {
   return {
     ...options,
     identifierFn: (req) => header(req, "x-id"),
-    tierFn: async (req) => (header(req, "x-tier")?.startsWith("{") ? JSON.parse(header(req, "x-tier")) : header(req, "x-tier")),
+    tierFn: async (req) =>
+      header(req, "x-tier")?.startsWith("{") ? JSON.parse(header(req, "x-tier")) : header(req, "x-tier"),
     costFn: (req) => Number(header(req, "x-cost") ?? 1),
     skip: (req) => header(req, "x-skip") !== undefined,
     onLimitReached: () => counts.denied++,
@@ -37,16 +38,22 @@ function respond(status, result) {
 const fromHeaders = (req, name) => req.headers[name];
 
 function expressApp(express, routes) {
-  const app = express().set("env", "test").get("/counts", (_req, res) => res.json(counts));
+  const app = express()
+    .set("env", "test")
+    .get("/counts", (_req, res) => res.json(counts));
   const callbacks = {
     refundIf: (_req, res) => res.statusCode < 400,
     handler: (_req, res, _next, result) => res.status(418).send(`limit ${result.limit}`),
   };
   for (const [path, walls] of routes) {
-    app.get(path, ...walls.map((options) => createRedisWall(configure(options, fromHeaders, callbacks))), (req, res) => {
-      const [status, body] = respond(req.get("x-status"), req.rateLimit);
-      res.status(status).json(body);
-    });
+    app.get(
+      path,
+      ...walls.map((options) => createRedisWall(configure(options, fromHeaders, callbacks))),
+      (req, res) => {
+        const [status, body] = respond(req.get("x-status"), req.rateLimit);
+        res.status(status).json(body);
+      },
+    );
   }
   return app;
 }
@@ -85,7 +92,8 @@ const listeners = {
       }
     }
     app.use((ctx) => {
-      [ctx.status, ctx.body] = ctx.path === "/counts" ? [200, counts] : respond(ctx.headers["x-status"], ctx.state.rateLimit);
+      [ctx.status, ctx.body] =
+        ctx.path === "/counts" ? [200, counts] : respond(ctx.headers["x-status"], ctx.state.rateLimit);
     });
     return app.callback();
   },
@@ -97,10 +105,14 @@ const listeners = {
       handler: (c, _next, result) => c.text(`limit ${result.limit}`, 418),
     };
     for (const [path, walls] of routes) {
-      app.get(path, ...walls.map((options) => honoWall(configure(options, (c, name) => c.req.header(name), callbacks))), (c) => {
-        const [status, body] = respond(c.req.header("x-status"), c.get("rateLimit"));
-        return Response.json(body, { status });
-      });
+      app.get(
+        path,
+        ...walls.map((options) => honoWall(configure(options, (c, name) => c.req.header(name), callbacks))),
+        (c) => {
+          const [status, body] = respond(c.req.header("x-status"), c.get("rateLimit"));
+          return Response.json(body, { status });
+        },
+      );
     }
     return getRequestListener(app.fetch);
   },

@@ -6,11 +6,10 @@ import logging
 import socket
 
 import uvicorn
+from rediswall.asgi import RedisWallMiddleware
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse
-
-from rediswall.asgi import RedisWallMiddleware
 
 counts = {"handled": 0, "denied": 0}
 urlpatterns = []
@@ -42,7 +41,9 @@ def respond(request):
         return counts, 200
     counts["handled"] += 1
     result = request.scope["state"].get("rate_limit")
-    return {"remaining": None if result is None else result.remaining}, int(request.headers.get("x-status", 200))
+    return {"remaining": None if result is None else result.remaining}, int(
+        request.headers.get("x-status", 200)
+    )
 
 
 async def endpoint(request: Request):
@@ -65,7 +66,6 @@ def starlette_app(routes):
 
 def fastapi_app(routes):
     from fastapi import Depends, FastAPI
-
     from rediswall.fastapi import RateLimit, install
 
     app = FastAPI()
