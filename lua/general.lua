@@ -1,6 +1,6 @@
 -- Carries out the steps that plain.lua left, each on its identifier's whole account.
 
-local PEEK, CHARGE, LOCK, WIPE, RESTORE, DELETE = 1, 2, 4, 5, 6, 7 -- 3 is a refund
+local LOCK, WIPE, RESTORE, DELETE = 4, 5, 6, 7 -- 3 is a refund
 
 -- How many of `count` checks fit into `units`.
 local function fitting(units, cost, count)

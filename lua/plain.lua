@@ -1,13 +1,13 @@
 -- Reads the batch and decides its plain checks. Each step is one operation, or `count` equal checks.
 --
--- Nearly every step is a check of one limit, on a key that holds that one counter and nothing else.
+-- Nearly every step concerns one limit, on a key that holds that one counter and is to hold no more.
 -- If all are, the script ends here: Lua makes each function anew on every call, and making those in
 -- the files that follow would cost a lone check more than deciding it.
 --
 -- A check replies with the state that it found. The caller repeats the step on that state and
 -- derives every answer from it, so nothing is computed or formatted here that is not stored.
 
-local CHECK, STEP = 0, '<BBBHI4d'
+local CHECK, CHARGE, STEP = 0, 2, '<BBBHI4d' -- 1 is a peek
 local ON_TIME, CALLERS_CLOCK, LATE = 0, 1, 2
 
 -- The caller has already answered these checks by itself, or is about to.
@@ -38,11 +38,11 @@ for step = 1, step_count do
   local kind, slot, tier, count, extra, cost, from = read(STEP, program, at)
   if tier ~= current_tier then
     current_tier, rule = tier, #tiers[tier] == 1 and tiers[tier][1]
-    rule = rule and rule.block == 0 and rule.weight == 1 and rule
+    rule = rule and rule.weight == 1 and rule
     period = rule and period_of(rule.window)
   end
   local value, lasted = values[slot]
-  local is_plain = rule and kind == CHECK and not (left and is_left[slot])
+  local is_plain = rule and kind <= CHARGE and not (left and is_left[slot])
   if is_plain and not value then
     window, epoch = rule.window, seed + step
     clear()
@@ -54,16 +54,23 @@ for step = 1, step_count do
     is_plain = false
   end
 
-  local reply = ''
+  local units, admitted = 0, count
   if is_plain then
     key = KEYS[slot]
     advance(rule)
-    local units, admitted = room(rule, cost), count
-    if units < cost * count then admitted = units < cost and 0 or floor(units / cost) end
+    units = room(rule, cost)
+    if units < cost * count then
+      admitted = units < cost and 0 or floor(units / cost)
+      is_plain = kind ~= CHARGE and rule.block == 0
+    end
+  end
+
+  local reply = ''
+  if is_plain then
     if lasted and lasted > now then
       reply = view and view(admitted < count and (admitted + 1) * cost - units or 0) or value
     end
-    if admitted * cost > 0 then
+    if admitted * cost > 0 and (kind == CHECK or kind == CHARGE) then
       spend(rule, admitted * cost)
       local record, expires = save(rule)
       local period_start = expires - expires % period

@@ -9,10 +9,14 @@ import { Row, Rows } from "./rows";
 import { LONGEST_TIMER_MS } from "./sleep";
 import type { LimiterConfig } from "./types";
 
-interface Pending {
-  readonly stub: Stub;
-  resolve(value: unknown): void;
-  reject(error: unknown): void;
+const ignore = (): void => undefined;
+
+// One executor for every promise, since a closure for each is a measurable part of a check.
+let lastResolve: Stub["resolve"] = ignore;
+let lastReject: Stub["reject"] = ignore;
+function capture(resolve: Stub["resolve"], reject: Stub["reject"]): void {
+  lastResolve = resolve;
+  lastReject = reject;
 }
 
 export class Driver {
@@ -21,7 +25,7 @@ export class Driver {
   readonly #rows: Rows;
   readonly #transport: Transport | undefined;
   readonly #script: [source: string, sha: string];
-  readonly #pending: (Pending | undefined)[] = [undefined];
+  readonly #pending: (Stub | undefined)[] = [undefined];
   #connection: unknown;
   #flushScheduled = false;
   #timer: NodeJS.Timeout | undefined;
@@ -39,11 +43,20 @@ export class Driver {
 
   /** The answer to an operation that the core has just taken. A refund of it will need `id` and `address`. */
   answer<T>(ticket: Ticket, id?: unknown, address?: unknown): Promise<T> {
-    const stub: Stub = { issuer: this, id, address, receipt: undefined, trail: undefined };
+    const stub: Stub = {
+      issuer: this,
+      id,
+      address,
+      receipt: undefined,
+      trail: undefined,
+      resolve: ignore,
+      reject: ignore,
+    };
     if (ticket === 0) return this.#answerNow(stub) as Promise<T>;
-    const promise = new Promise<T>((resolve, reject) => {
-      this.#pending[Math.abs(ticket)] = { stub, resolve, reject };
-    });
+    const promise = new Promise(capture) as Promise<T>;
+    stub.resolve = lastResolve;
+    stub.reject = lastReject;
+    this.#pending[Math.abs(ticket)] = stub;
     if (ticket < 0) {
       this.#flush();
     } else if (!this.#flushScheduled) {
@@ -99,7 +112,7 @@ export class Driver {
     this.core.reconnected();
   }
 
-  #take(): Pending {
+  #take(): Stub {
     const ticket = this.#rows.whole();
     const pending = this.#pending[ticket]!;
     this.#pending[ticket] = undefined;
@@ -116,7 +129,7 @@ export class Driver {
         case Row.Decision:
         case Row.Reply: {
           const pending = this.#take();
-          pending.resolve(rows.answer(row, pending.stub));
+          pending.resolve(rows.answer(row, pending));
           break;
         }
         case Row.Error:

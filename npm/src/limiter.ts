@@ -76,6 +76,9 @@ export class NativeLimiter implements Limiter {
 
   async wait(id: Identifier, options?: WaitOptions): Promise<RateLimitResult> {
     const { tier, cost, signal } = keywords(options, [...CHECK_OPTIONS, "signal"]);
+    if (signal != null && !(signal instanceof AbortSignal)) {
+      throw new RedisWallError("INVALID_INPUT", `signal must be an AbortSignal; got ${typeof signal}`);
+    }
     for (;;) {
       signal?.throwIfAborted();
       const result = await this.check(id, { tier, cost });

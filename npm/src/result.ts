@@ -1,12 +1,14 @@
 import type { RateLimitResult, Source } from "./types";
 
-/** What is needed to refund a result, or to stack another limiter on its request. */
+/** What is needed to answer an operation, and later to refund it or stack another limiter on its request. */
 export interface Stub {
   readonly issuer: unknown;
   readonly id: unknown;
   readonly address: unknown;
   receipt: number[] | undefined;
   trail: number[] | undefined;
+  resolve: (value: unknown) => void;
+  reject: (error: unknown) => void;
 }
 
 export class Result implements RateLimitResult {

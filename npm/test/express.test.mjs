@@ -121,6 +121,16 @@ for (const [version, express, kind] of [
       assert.equal((await wall.limiter.peek("7")).remaining, 4);
     });
 
+    await t.test("takes the highest cost when stacked limiters share a counter", async (t) => {
+      const { redis } = await connect(t, kind);
+      const walls = [1, 4, 2].map((cost) => createRedisWall(config(minute(10), { redis, costFn: () => cost })));
+      const get = await serve(
+        t,
+        express().use(...walls, (req, res) => res.json(req.rateLimit.remaining)),
+      );
+      assert.deepEqual([await (await get()).json(), await (await get()).json(), (await get()).status], [6, 2, 429]);
+    });
+
     await t.test("keeps each request's AsyncLocalStorage", async (t) => {
       const storage = new AsyncLocalStorage();
       const wall = createRedisWall(config(minute(99), { redis: (await connect(t, kind)).redis }));

@@ -110,6 +110,7 @@ test("bad input rejects, and changes no counter", async () => {
     [() => limiter.check("a", { tier: { limits: [] } }), /^tier.limits must be/],
     [() => limiter.check("a", { costs: 2 }), /only tier, cost; got "costs"$/],
     [() => limiter.check("a", "pro"), /^the options must be an object/],
+    [() => limiter.wait("a", { signal: 500 }), /^signal must be an AbortSignal/],
     [() => limiter.block("a", -5), /^durationMs must be/],
     [() => limiter.refund({ ...result }), /^a refund needs/],
     [() => createLimiter(config(minute(5))).refund(result), /^a refund needs/],

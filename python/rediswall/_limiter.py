@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -51,12 +52,20 @@ class Limiter(_Base):
         result: RateLimitResult = self._core.charge(identifier, tier, cost, None)
         return result
 
-    def wait(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
-        """Returns once the cost has been spent and the caller may go. Raises if it can never fit."""
+    def wait(
+        self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1, timeout: float = math.inf
+    ) -> RateLimitResult:
+        """Returns once the cost has been spent and the caller may go. Raises if it can never fit.
+
+        If that would take more than `timeout` seconds, it raises `TimeoutError` and spends nothing.
+        """
+        deadline = time.monotonic() + timeout
         while True:
             result = self.check(identifier, tier=tier, cost=cost)
             pause = result._pause()
             try:
+                if pause and time.monotonic() + pause > deadline:
+                    raise TimeoutError(f"the wait would pass its timeout of {timeout} s")
                 time.sleep(pause)
             except BaseException:
                 with contextlib.suppress(RedisWallError):

@@ -31,7 +31,7 @@ class Response(NamedTuple):
 class Passage:
     """Stands between the server and the application, and is found at `scope["rediswall"]`."""
 
-    __slots__ = ("_ahead", "_receive", "_response", "_send", "headers", "on_finish", "trail")
+    __slots__ = ("_ahead", "_receive", "_send", "headers", "on_finish", "response", "trail")
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.trail: Trail | None = None
@@ -39,7 +39,7 @@ class Passage:
         self.on_finish: list[Callable[[Response], Awaitable[None]]] = []
         self._receive = receive
         self._send = send
-        self._response: Response | None = None
+        self.response: Response | None = None
         self._ahead: deque[asyncio.Future[Message]] | None = None
         scope["rediswall"] = self
 
@@ -51,11 +51,14 @@ class Passage:
         if kind in _STARTS:
             headers = [*message.get("headers", ()), *self.headers.items()]
             message = {**message, "headers": headers}
-            self._response = Response(message.get("status", 101), headers) if self.on_finish else None
+            self.response = Response(message.get("status", 101), headers) if self.on_finish else None
         await self._send(message)
-        if self._response and kind in _ENDS and not message.get("more_body"):
-            for settle in self.on_finish:
-                await settle(self._response)
+        if self.response and kind in _ENDS and not message.get("more_body"):
+            await self.finish(self.response)
+
+    async def finish(self, response: Response) -> None:
+        while self.on_finish:
+            await self.on_finish.pop()(response)
 
     async def hold(self, seconds: float) -> bool:
         """Waits for a leaky bucket. False if the client hangs up first."""
@@ -89,6 +92,11 @@ async def enter(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> Non
     passage = Passage(scope, receive, send)
     try:
         await app(scope, passage.receive, passage.send)
+    except Exception:
+        # Something further out answers this with a 500, which does not pass through here.
+        if passage.response is None:
+            await passage.finish(Response(500, []))
+        raise
     finally:
         passage.end()
         del scope["rediswall"]

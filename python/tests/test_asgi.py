@@ -59,6 +59,14 @@ def test_middleware_covers_routers_and_mounts_and_passes_lifespan_through(server
         assert [client.get("/missing").status_code for _ in range(2)] == [404, 429]
 
 
+def test_an_unhandled_exception_is_a_500_to_refund_if():
+    app = FastAPI()
+    app.get("/")(lambda: 1 / 0)
+    app.add_middleware(RedisWallMiddleware, **options(1, refund_if=lambda _, it: it.status >= 500))
+    with serving(app) as client:
+        assert [client.get("/", headers={"connection": "close"}).status_code for _ in range(3)] == [500] * 3
+
+
 def test_responses_stream_without_buffering():
     app, first_was_read = FastAPI(), threading.Event()
 

@@ -116,6 +116,14 @@ def test_a_cancelled_wait_gives_its_slot_back():
     asyncio.run(scenario())
 
 
+def test_a_blocking_wait_that_would_pass_its_timeout_spends_nothing():
+    limiter = Limiter(**options(20, strategy="leaky-bucket"))
+    before = limiter.wait("a", timeout=0).reset_at
+    with pytest.raises(TimeoutError):
+        limiter.wait("a", timeout=5)
+    assert limiter.peek("a").reset_at == before
+
+
 def test_any_object_with_the_fields_is_a_tier():
     limiter = Limiter(**options(1))
     row = SimpleNamespace(limit=9, window_ms=600_000, name="acme", price=12)

@@ -247,15 +247,23 @@ impl<W> Engine<W> {
             && !self.closed
     }
 
-    /// Refuses new operations. Those already in, and any write-back under way, still finish.
+    /// Refuses new operations. Those already in still finish, and unless the circuit is open, so does
+    /// a last attempt at any write-back.
     pub fn close(&mut self) {
-        self.closed = true;
+        if !std::mem::replace(&mut self.closed, true) {
+            for shard in &mut self.shards {
+                shard.has_last_try =
+                    shard.sweep.is_running() && shard.breaker.state() == CircuitState::Closed;
+            }
+        }
     }
 
     /// Whether it is closed and has nothing left to do.
     pub fn is_finished(&self) -> bool {
-        let settled =
-            |shard: &Shard<W>| !shard.ready || shard.flights.is_empty() && !shard.sweep.is_running();
+        let settled = |shard: &Shard<W>| match shard.ready {
+            true => shard.flights.is_empty() && !shard.sweep.is_running(),
+            false => !shard.has_last_try && !shard.is_probing(),
+        };
         self.closed && self.waiting == 0 && self.shards.iter().all(settled)
     }
 

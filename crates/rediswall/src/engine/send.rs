@@ -13,7 +13,7 @@ use crate::op::Action;
 /// backlog waits here, where it can still be answered locally.
 const MAX_BATCHES: usize = 8;
 /// Past this many, only full batches leave, so that batches grow with the load.
-const MAX_PARTIAL_BATCHES: usize = 2;
+const MAX_PARTIAL_BATCHES: usize = 4;
 /// Where each identifier needs a call of its own, no batch leaves while this many are in flight.
 const MAX_CALLS: usize = 256;
 /// How many local keys one flush may look through for debts.
@@ -35,6 +35,7 @@ impl<W> Engine<W> {
 
     fn await_probe(&mut self, index: usize, now: Now) {
         let shard = &mut self.shards[index];
+        let is_last_try = std::mem::take(&mut shard.has_last_try);
         if shard.breaker.state() == CircuitState::Open {
             for waiting in shard.take_queue() {
                 self.answer_locally(waiting, now);
@@ -42,7 +43,7 @@ impl<W> Engine<W> {
             return;
         }
         let is_due = !self.closed && shard.next_probe_us().is_some_and(|at| at <= now.steady_us);
-        if is_due || !shard.queue.is_empty() {
+        if is_due || is_last_try || !shard.queue.is_empty() {
             self.probe(index, now);
         }
     }

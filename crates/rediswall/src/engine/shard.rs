@@ -62,6 +62,8 @@ pub(super) struct Shard<W> {
     /// When to probe even if no check is waiting, and the pause before that.
     pub probe_at_us: Option<u64>,
     pub backoff_us: u64,
+    /// The limiter has closed, and owes this shard one more probe.
+    pub has_last_try: bool,
     /// The causes reported since it last worked.
     pub causes: Vec<&'static str>,
     /// Hash tags that lead to this shard, for its probes. Empty once it has no slots.
@@ -103,6 +105,7 @@ impl<W> Shard<W> {
             sweep: Sweep::default(),
             probe_at_us: None,
             backoff_us: 0,
+            has_last_try: false,
             causes: Vec::new(),
             tags,
         }

@@ -16,8 +16,8 @@ use crate::shared::Shared;
 pub struct Trail {
     /// One more than the least `remaining` shown so far, or zero.
     closest: u64,
-    /// Keyed hashes of the counters that it has paid.
-    paid: SmallVec<[u64; 2]>,
+    /// Its payments: a keyed hash of the counter, and the units.
+    paid: SmallVec<[[u64; 2]; 1]>,
 }
 
 fn fingerprint(shared: &Shared, id: &Id, window: u64) -> u64 {
@@ -30,31 +30,39 @@ fn fingerprint(shared: &Shared, id: &Id, window: u64) -> u64 {
 
 impl Trail {
     pub fn from_numbers(mut numbers: impl Iterator<Item = u64>) -> Self {
-        Self { closest: numbers.next().unwrap_or(0), paid: numbers.collect() }
+        let closest = numbers.next().unwrap_or(0);
+        Self { closest, paid: std::iter::from_fn(|| Some([numbers.next()?, numbers.next()?])).collect() }
     }
 
     pub fn numbers(&self) -> impl Iterator<Item = u64> {
-        std::iter::once(self.closest).chain(self.paid.iter().copied())
+        std::iter::once(self.closest).chain(self.paid.iter().flatten().copied())
     }
 
-    /// Makes `op` free for the counters that the request has already paid. Its limits still apply.
+    /// Takes what the request has already paid to each counter off the cost of `op`, so that in all it
+    /// pays the highest cost asked of it. The limits of `op` still apply.
     pub fn discount(&self, shared: &Shared, op: &mut Op) {
-        if self.paid.is_empty() {
+        let policy = shared.policy(&op.tier);
+        if self.paid.is_empty() || !policy.can_fit(op.cost) {
             return;
         }
-        let policy = shared.policy(&op.tier);
-        let is_paid =
-            policy.rules.iter().map(|rule| self.paid.contains(&fingerprint(shared, &op.id, rule.window)));
-        let paid = is_paid.rev().fold(0, |bits, is_paid| bits << 1 | u16::from(is_paid));
+        let owed = policy.rules.iter().map(|rule| {
+            let counter = fingerprint(shared, &op.id, rule.window);
+            op.cost.saturating_sub(
+                self.paid.iter().filter(|[to, _]| *to == counter).map(|[_, units]| units).sum(),
+            )
+        });
+        let (paid, cost) =
+            owed.rev().fold((0, 0), |(bits, most), owed| (bits << 1 | u16::from(owed == 0), owed.max(most)));
         if paid != 0 {
             op.tier = TierRef::Custom(Policy { paid, ..policy.clone() }.into());
         }
+        op.cost = cost;
     }
 
-    pub(super) fn record(&mut self, shared: &Shared, decision: &Decision) {
-        if !decision.ruling.marks.is_empty() {
-            let rules = shared.policy(&decision.op.tier).rules.iter();
-            self.paid.extend(rules.map(|rule| fingerprint(shared, &decision.op.id, rule.window)));
+    pub(super) fn record(&mut self, shared: &Shared, Decision { op, ruling, .. }: &Decision) {
+        if !ruling.marks.is_empty() {
+            let costs = shared.policy(&op.tier).costs(op.cost);
+            self.paid.extend(costs.map(|(rule, units)| [fingerprint(shared, &op.id, rule.window), units]));
         }
     }
 

@@ -70,6 +70,8 @@ pub(crate) struct Store<M> {
     partitions: Box<[Padded<Mutex<Partition<M>>>]>,
     hasher: ahash::RandomState,
     max_keys: usize,
+    /// The most that one partition holds: its share, and six standard deviations more.
+    capacity: usize,
     len: Padded<AtomicUsize>,
     evictions: AtomicU64,
 }
@@ -82,6 +84,7 @@ impl<M: Meter> Store<M> {
             partitions: (0..count).map(|_| Padded(Mutex::new(Partition::new(hasher.clone())))).collect(),
             hasher,
             max_keys,
+            capacity: max_keys / count + 6 * (max_keys / count).isqrt(),
             len: Padded(AtomicUsize::new(0)),
             evictions: AtomicU64::new(0),
         }
@@ -103,7 +106,7 @@ impl<M: Meter> Store<M> {
         }
         let full = self.len.0.fetch_add(1, Relaxed) >= self.max_keys;
         let before = partition.accounts.len();
-        let evicted = partition.make_room(full, now);
+        let evicted = partition.make_room(full, self.capacity, now);
         if partition.accounts.len() < before {
             self.len.0.fetch_sub(before - partition.accounts.len(), Relaxed);
             self.evictions.fetch_add(evicted as u64, Relaxed);

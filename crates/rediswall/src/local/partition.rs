@@ -7,6 +7,8 @@ use super::account::Account;
 use crate::key::Id;
 use crate::strategy::Meter;
 
+const SMALL: usize = 192;
+
 /// The fields that every check writes come first, so that they share a cache line with the lock.
 #[repr(C)]
 pub(super) struct Partition<M> {
@@ -37,26 +39,29 @@ impl<M: Meter> Partition<M> {
         self.tally[row][usize::from(allowed)] += 1;
     }
 
-    /// Prepares for one more account, which must replace others if the store is `full`.
-    /// Returns how many evicted accounts still had usage.
+    /// Prepares for one more account, which must replace others if the store is `full`, or if this
+    /// partition has reached its `capacity`. Returns how many evicted accounts still had usage.
     ///
-    /// Each scan frees or reserves a fixed share of the partition, so its cost per account is constant.
-    pub fn make_room(&mut self, full: bool, now: u64) -> usize {
+    /// A scan comes only after the partition has grown or turned over by a fixed share, so its cost per
+    /// account is constant.
+    pub fn make_room(&mut self, full: bool, capacity: usize, now: u64) -> usize {
         let before = self.accounts.len();
+        let full = full || before >= capacity;
         if !full && before < self.purge_at {
             return 0;
         }
         self.accounts.retain(|_, account| account.matters(now));
         let len = self.accounts.len();
-        let wanted = if full { before.div_ceil(32).saturating_sub(before - len) } else { 0 };
-        let evicted = if wanted > 0 { self.evict(wanted, now) } else { 0 };
-        // Growing by an eighth, where a vector would double, keeps a full store's memory tight.
         self.purge_at = len + len / 8 + 4;
-        if !full {
-            self.accounts.shrink_to(self.purge_at * 2);
-            self.accounts.reserve_exact(self.purge_at - len);
+        if len >= SMALL {
+            // All at once: growing in steps would leave the heap a third holes, and pages cost nothing
+            // until they are touched.
+            self.accounts.reserve_exact(capacity - len);
+        } else if len < SMALL / 4 {
+            self.accounts.shrink_to(SMALL);
         }
-        evicted
+        let wanted = if full { before.div_ceil(32).saturating_sub(before - len) } else { 0 };
+        if wanted > 0 { self.evict(wanted, now) } else { 0 }
     }
 
     fn evict(&mut self, count: usize, now: u64) -> usize {

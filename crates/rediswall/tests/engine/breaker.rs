@@ -149,8 +149,8 @@ fn queueing_while_redis_keeps_answering_is_not_a_failure() {
     let server = Server::start();
     let mut rig = rig(&server, true);
     rig.link = Link::Silent;
-    // Two go out at once, and the third waits its turn.
-    for ticket in [(); 3].map(|()| start_check(&mut rig)) {
+    // Four go out at once, and the fifth waits its turn.
+    for ticket in [(); 5].map(|()| start_check(&mut rig)) {
         rig.pass(400);
         answer_oldest(&mut rig);
         assert_eq!(source(&mut rig, ticket), Some(Source::Redis));

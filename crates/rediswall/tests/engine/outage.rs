@@ -163,3 +163,16 @@ fn a_write_back_that_fails_is_tried_again() {
         assert_eq!(other.remaining("a"), 70);
     });
 }
+
+#[test]
+fn closing_after_a_brief_failure_writes_back_first() {
+    with_two_processes(|_, rig, other| {
+        rig.link = Link::Refused;
+        rig.admitted("a", 3);
+        rig.link = Link::Up;
+        rig.engine.close();
+        assert!(!rig.engine.is_finished());
+        rig.pump();
+        assert_eq!((rig.engine.is_finished(), other.remaining("a")), (true, 97));
+    });
+}
