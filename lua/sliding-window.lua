@@ -23,7 +23,10 @@ local cached_number, cached_page
 
 function fetch()
   local values = {}
-  for slot = 1, #KEYS do values[slot] = try('HGET', KEYS[slot], 'v') end
+  for slot = 1, #KEYS do
+    -- Someone else's hash lacks our field. Like an error, which is a table too, it is then foreign.
+    values[slot] = try('HGET', KEYS[slot], 'v') or call('EXISTS', KEYS[slot]) == 1 and {}
+  end
   return values
 end
 

@@ -11,7 +11,7 @@ import type { LimiterConfig } from "./types";
 
 const ignore = (): void => undefined;
 
-// One executor for every promise, since a closure for each is a measurable part of a check.
+// One executor for every promise, which spares each check a closure.
 let lastResolve: Stub["resolve"] = ignore;
 let lastReject: Stub["reject"] = ignore;
 function capture(resolve: Stub["resolve"], reject: Stub["reject"]): void {

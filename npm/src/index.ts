@@ -9,7 +9,13 @@ export type * from "./types";
 
 /** free: 100 a minute; pro: 1,000; enterprise: 10,000. */
 export const DEFAULT_TIERS = Object.freeze(
-  Object.fromEntries(constants.defaultTiers.map((tier) => [tier.name, Object.freeze(tier)])),
+  Object.fromEntries(
+    constants.defaultTiers.map(({ name, ...tier }) => [
+      name,
+      // The name labels results when a tier is passed as an object. A copy with other numbers does not inherit it.
+      Object.freeze(Object.defineProperty(tier, "name", { value: name })),
+    ]),
+  ),
 ) as Readonly<Record<"free" | "pro" | "enterprise", Readonly<TierConfig>>>;
 
 /** A limiter to call directly. It throws at once if the configuration is invalid. */

@@ -51,7 +51,7 @@ export class NativeLimiter implements Limiter {
     return addon.prometheus(limiters.map((limiter) => limiter.#driver.core));
   }
 
-  // Not async: that would cost every check a second promise and two more turns of the microtask queue.
+  // Not async: that would cost every check a second promise and more turns of the microtask queue.
   #ask(ask: Asker, id: Identifier, options: CheckOptions | undefined): Promise<RateLimitResult> {
     if (options === undefined) return this.#driver.answer(ask(id), id);
     try {

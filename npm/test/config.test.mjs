@@ -73,11 +73,8 @@ test("extra fields on a tier are ignored, however they behave", async () => {
 });
 
 test("DEFAULT_TIERS are as documented", () => {
-  assert.deepEqual(DEFAULT_TIERS, {
-    free: { name: "free", ...minute(100) },
-    pro: { name: "pro", ...minute(1000) },
-    enterprise: { name: "enterprise", ...minute(10_000) },
-  });
+  assert.deepEqual(DEFAULT_TIERS, { free: minute(100), pro: minute(1000), enterprise: minute(10_000) });
+  assert.equal(DEFAULT_TIERS.pro.name, "pro");
 });
 
 test("the default name ignores the order of keys", () => {

@@ -110,7 +110,7 @@ class AsyncLimiter(_Base):
         self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1
     ) -> RateLimitResult:
         """Spends the cost if it fits. A denial is a result, not an exception."""
-        # `_run`, written out: a second coroutine would add a fifth to the cost of a check.
+        # `_run`, written out: it spares the commonest call a second coroutine.
         port = current_port()
         answer = self._core.check(identifier, tier, cost, port.post)
         result: RateLimitResult = await port.queued(self._core) if answer is ... else answer

@@ -136,8 +136,8 @@ impl Core {
         self.driver.borrow_mut().submit(op, trail)
     }
 
-    /// A function of (id, tier?, cost?) for the query named. A method would spend a fifth of a check's
-    /// time on finding and borrowing `this`.
+    /// A function of (id, tier?, cost?) for the query named. A method would have to find, check
+    /// and borrow `this` on every call.
     #[napi(catch_unwind)]
     pub fn asker<'env>(&self, env: &'env Env, name: String) -> napi::Result<Function<'env, (), i32>> {
         let query = match name.as_str() {

@@ -22,7 +22,7 @@ impl Id {
         if raw.len() > LONGEST_PLAIN_ID {
             return Self(format_compact!("#{}", digest(raw)));
         }
-        // Checked first, since the encoder takes three times as long to find nothing to do.
+        // Checked first, since the encoder is slow to find nothing to do.
         let is_plain = |byte: &u8| matches!(byte, b'&'..=b'z');
         match str::from_utf8(raw) {
             Ok(text) if raw.iter().fold(true, |all, byte| all & is_plain(byte)) => Self(text.into()),

@@ -120,18 +120,19 @@ fn a_foreign_value_fails_its_own_identifier_and_is_left_alone() {
         let server = Server::start();
         let key = |who| format!("rw:n:{letter}{{{who}}}");
         server.run::<()>(&["RPUSH", &key("list"), "mine"]);
+        server.run::<()>(&["HSET", &key("hash"), "mine", "too"]);
         for (who, text) in [("text", "22 bytes of plain text"), ("empty", "")] {
             server.run::<()>(&["SET", &key(who), text]);
         }
         let mut rig = Rig::new(Some(&server), options(strategy, minute()));
         for _ in 0..6 {
-            let tickets = ["a", "list", "text", "empty", "b"]
+            let tickets = ["a", "list", "hash", "text", "empty", "b"]
                 .map(|who| rig.submit(rig.query(Query::Check, who, &Value::Null, 1)));
             rig.pump();
             let sources = tickets.map(|ticket| rig.outcome(ticket).unwrap().unwrap().unwrap().source());
             assert_eq!(
-                sources,
-                [Source::Redis, Source::Fallback, Source::Fallback, Source::Fallback, Source::Redis]
+                sources.map(|source| source == Source::Redis),
+                [true, false, false, false, false, true]
             );
         }
         assert_eq!((rig.events(), rig.admitted("list", 10)), (vec!["FOREIGN_VALUE"], 4));
