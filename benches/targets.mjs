@@ -152,4 +152,4 @@ export const RUST = [
     },
     chart: "token-bucket",
   })),
-].map((contest) => ({ language: "rust", ...contest }));
+].map((contest) => ({ language: "rust", rounds: 21, ...contest }));

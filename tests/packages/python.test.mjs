@@ -5,7 +5,9 @@ import { assertServes, GIT_URL, quickstart, sh } from "./helpers.mjs";
 
 const SOURCES = {
   "the wheel": (dir) => sh(root, `.venv/bin/maturin build --release --locked --out ${dir} && echo ${dir}/*.whl`),
-  "the sdist": (dir) => sh(root, `.venv/bin/maturin sdist --out ${dir} && echo ${dir}/*.tar.gz`),
+  // Dated now, or Cargo would take the checkout's build for one of these sources.
+  "the sdist": (dir) =>
+    sh(root, `SOURCE_DATE_EPOCH=$(date +%s) .venv/bin/maturin sdist --out ${dir} && echo ${dir}/*.tar.gz`),
   "a git URL": () => `git+${GIT_URL}`,
 };
 

@@ -57,6 +57,8 @@ impl<M: Meter> Partition<M> {
             // All at once: growing in steps would leave the heap a third holes, and pages cost nothing
             // until they are touched.
             self.accounts.reserve_exact(capacity - len);
+            // Turnover leaves tombstones, for which the index would otherwise stay doubled.
+            self.accounts.shrink_to(capacity);
         } else if len < SMALL / 4 {
             self.accounts.shrink_to(SMALL);
         }
