@@ -58,7 +58,12 @@ def test_concurrent_checks_share_calls_and_keep_their_context(server, make_loop)
         return (await limiter.check("a")).allowed, mine.get()
 
     async def scenario():
-        return await asyncio.gather(*map(check, range(150)))
+        # Frozen until all have asked, or the number of calls would depend on a race with the replies.
+        server.send_signal(signal.SIGSTOP)
+        checks = asyncio.gather(*map(check, range(150)))
+        await asyncio.sleep(0)
+        server.send_signal(signal.SIGCONT)
+        return await checks
 
     loop = make_loop()
     assert loop.run_until_complete(scenario()) == [(number < 100, number) for number in range(150)]
