@@ -3,31 +3,37 @@
 local FORMAT = '<BI5I4I6I6'
 local start, used
 
-function size() return 22 end
+SIZE = 22
 
-function load(record)
-  tag, window, epoch, start, used = read(FORMAT, record)
-  return start + window
+function load(value, from)
+  tag, window, epoch, start, used, from = read(FORMAT, value, from)
+  return start + window, from
 end
 
-function clear()
+function clear(stored)
   start, used = now - now % window, 0
 end
 
 function advance()
-  if now >= start + window then clear() end
+  if now >= start + window then
+    clear(true)
+  end
 end
 
-function room(rule) return rule.limit - used end
+function room(each)
+  return limit - used
+end
 
-function held() return used end
+function held()
+  return used
+end
 
-function spend(_, units)
+function spend(units, expires)
   used = used + units
   if used > MAX_USED then used = MAX_USED end
 end
 
-function refund(_, units, spent_in)
+function refund(units, spent_in)
   if spent_in == start then used = max(used - units, 0) end
 end
 

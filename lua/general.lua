@@ -2,86 +2,81 @@
 
 local LOCK, WIPE, RESTORE, DELETE = 4, 5, 6, 7 -- 3 is a refund
 
--- How many of `count` checks fit into `units`.
-local function fitting(units, cost, count)
-  if units >= cost * count then return count end
-  return units < cost and 0 or floor(units / cost)
+-- How many of the step's checks fit into `units`.
+local function fitting(units, each)
+  if units >= each * count then return count end
+  return units < each and 0 or floor(units / each)
 end
 
-local function check(kind, slot, rules, cost, count)
-  local reply, rooms = block_note(), {}
-  local admitted = blocked > 0 and 0 or count
-  for index, rule in ipairs(rules) do
-    open(rule)
-    rooms[index] = room(rule, cost * rule.weight)
-    admitted = min(admitted, fitting(rooms[index], cost * rule.weight, count))
+local function check(slot)
+  local reply, admitted = block_note(), blocked > 0 and 0 or count
+  for position = first_rule, admitted > 0 and last_rule or 0, RULE_SIZE do
+    open(position)
+    admitted = min(admitted, fitting(room(cost * weight), cost * weight))
   end
   local spent = kind == CHARGE and cost or kind == CHECK and admitted * cost or 0
   local wanted = kind == CHARGE and cost + 1 or admitted < count and (admitted + 1) * cost or 0
-  local lockout = 0
-  for index, rule in ipairs(rules) do
-    local record, short = open(rule), wanted * rule.weight - rooms[index]
-    if record then reply = reply .. (view and view(short) or record) end
-    if kind == CHECK and blocked == 0 and short > 0 then lockout = max(lockout, rule.block) end
-    if spent * rule.weight > 0 and spend(rule, spent) ~= false then close(rule) end
+  local longest = 0
+  for position = first_rule, last_rule, RULE_SIZE do
+    local record = open(position)
+    local short = wanted * weight - room(cost * weight)
+    if record then reply = reply .. (HAS_VIEW and view(short) or record) end
+    if kind == CHECK and blocked == 0 and short > 0 then longest = max(longest, lockout) end
+    if spent * weight > 0 and spend(spent) ~= false then close() end
   end
-  if lockout > 0 then blocked = now + lockout end
-  if spent > 0 or lockout > 0 then commit(slot) end
+  if longest > 0 then blocked = now + longest end
+  if spent > 0 or longest > 0 then commit(slot) end
   return reply
 end
 
-local function operate(kind, slot, rules, cost, count)
+local function operate(slot)
   parse(values[slot])
-  if kind <= CHARGE then return check(kind, slot, rules, cost, count) end
+  if kind <= CHARGE then return check(slot) end
+  take_number() -- the length of what follows
   if kind == DELETE then
     call('DEL', key)
     return ''
   elseif kind == LOCK then
     blocked = max(blocked, now + cost)
   elseif kind == RESTORE then
-    local wiped, own_block, known_block
-    wiped, own_block, known_block, at = read('<BBd', program, at)
-    if wiped == 1 then reset({}) end
-    for _, rule in ipairs(rules) do restore(rule) end
+    local wiped, own_block, known_block = take_number(), take_number(), take_number()
+    if wiped == 1 then reset(1, 0) end
+    for position = first_rule, last_rule, RULE_SIZE do restore(position) end
     if known_block > now and (own_block == 1 or reset_until == 0) then blocked = max(blocked, known_block) end
+  elseif not first_time(take_number()) then
+    return report()
+  elseif kind == WIPE then
+    reset(first_rule, last_rule)
   else
-    local serial
-    serial, at = read('<d', program, at)
-    if not first_time(serial) then return report(rules) end
-    if kind == WIPE then
-      reset(rules)
-    else
-      for _, rule in ipairs(rules) do
-        local spent_epoch, mark, detail
-        spent_epoch, mark, detail, at = read('<I4dd', program, at)
-        local counts = rule.weight == 1 and open(rule) and epoch == spent_epoch
-        if counts and refund(rule, cost, mark, detail) ~= false then close(rule) end
-      end
+    for position = first_rule, last_rule, RULE_SIZE do
+      local spent_epoch, mark, detail = take_number(), take_number(), take_number()
+      local counts = open(position) and weight == 1 and epoch == spent_epoch
+      if counts and refund(cost, mark, detail) ~= false then close() end
     end
   end
   commit(slot)
-  return report(rules)
+  return report()
 end
 
-for index = 1, #left, 2 do
-  local step, kind, slot, tier, count, _, cost = left[index]
-  kind, slot, tier, count, _, cost, at = read(STEP, program, left[index + 1])
-  key, fresh_epoch = KEYS[slot], seed + step
+for index = 1, #left, 3 do
+  local number, slot = left[index], left[index + 2]
+  at, key, fresh_epoch = left[index + 1], KEYS[slot], seed + number - 1
+  take_step()
   -- A foreign value fails its own step. Any other error, such as a full or read-only server, fails all.
-  local finished, reply = pcall(operate, kind, slot, tiers[tier], cost, count)
+  local finished, reply = pcall(operate, slot)
   if not finished and reply ~= FOREIGN then error(reply, 0) end
-  replies[step + 1] = finished and reply or FOREIGN
+  replies[number] = finished and reply or FOREIGN
 end
 
 -- Which slots share a primary, so that the caller can keep a circuit for each.
 if asks_slots == 1 then
-  local primaries, count, ranges = {}, 0, {}
+  local primaries, seen, ranges = {}, 0, {}
   for index, range in ipairs(try('CLUSTER', 'SLOTS')) do
     local primary = range[3][3]
-    if not primaries[primary] then primaries[primary], count = count, count + 1 end
+    if not primaries[primary] then primaries[primary], seen = seen, seen + 1 end
     ranges[index] = pack('<HHH', range[1], range[2], primaries[primary])
   end
-  replies[step_count + 2] = table.concat(ranges)
+  replies[replied + 1] = table.concat(ranges)
 end
 
-return table.concat(replies, '\0')
+return table.concat(replies, '\0', 1, replied + 1)

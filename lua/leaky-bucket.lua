@@ -3,50 +3,56 @@
 local FORMAT = '<BI5I4I6I5I5'
 local free, part, per
 
-function size() return 26 end
+SIZE = 26
 
-function load(record)
-  tag, window, epoch, free, part, per = read(FORMAT, record)
-  return free + 1
+function load(value, from)
+  tag, window, epoch, free, part, per, from = read(FORMAT, value, from)
+  return free + 1, from
 end
 
-function clear()
+function clear(stored)
   free, part, per = now, 0, 0
 end
 
-function advance(rule)
+function advance()
   if free < now then
     free, part = now, 0
-  elseif part > 0 and per ~= rule.limit then
+  elseif part > 0 and per ~= limit then
     free, part = free + 1, 0
   end
-  per = rule.limit
+  per = limit
 end
 
 function held()
-  return (muldiv(free - now, per, part + window - 1, window))
+  local slots = muldiv(free - now, per, part + window - 1, window)
+  return slots
 end
 
-function room(rule, cost)
-  local slots = rule.burst - held()
-  if cost == 0 then return slots end
-  local slack, borrowed = rule.max_delay - (free - now), 0
+function room(each)
+  local taken = held()
+  local slots, slack, borrowed = burst - taken, max_delay - (free - now), 0
   if part > 0 then slack, borrowed = slack - 1, per - part end
-  if slack < 0 then return -1 end
-  -- A request waits only for its first slot, so the last one admitted may run past the bound.
-  local timely = muldiv(slack, per, borrowed, window) + cost
-  return timely < slots and timely or slots
+  if each > 0 and slack < 0 then
+    slots = -1
+  elseif each > 0 and slack * per < (slots + 1) * window then
+    -- The longest wait may be the tighter bound. A request waits only for its first slot, so the last
+    -- one admitted may run past it.
+    local timely = muldiv(slack, per, borrowed, window)
+    if timely + each < slots then slots = timely + each end
+  end
+  return slots
 end
 
-function spend(_, units)
-  if per == 0 then return false end
-  local whole
-  whole, part = muldiv(units, window, part, per)
-  free = free + whole
-  if free >= now + HORIZON then free, part = now + HORIZON, 0 end
+function spend(units, expires)
+  if per > 0 then
+    local whole, rest = muldiv(units, window, part, per)
+    free, part = free + whole, rest
+    if free >= now + HORIZON then free, part = now + HORIZON, 0 end
+  end
+  return per > 0
 end
 
-function refund(_, units, ends, ends_part)
+function refund(units, ends, ends_part)
   if ends ~= free or ends_part ~= part or per == 0 then return false end
   local whole, rest = muldiv(units, window, 0, per)
   free, part = free - whole, part - rest

@@ -1,50 +1,106 @@
 -- A script is this file, one strategy's file, plain.lua, account.lua and general.lua, in that order.
 -- docs/storage.md describes what they store; engine/wire.rs writes ARGV[1] and reads the reply.
+--
+-- Lua makes every function anew on each call of a script, which costs a lone check more than deciding
+-- it. So strategy/script.rs copies the functions that plain.lua uses into their callers. Such a function
+-- returns only in its last line, and each call of it is a line of its own: `[[local] a, b =] name(x, y)`.
 
 local call, try = redis.call, redis.pcall
-local pack, read = struct.pack, struct.unpack
+local pack, read, sub = struct.pack, struct.unpack, string.sub
 local floor, min, max = math.floor, math.min, math.max
 
 -- A stored value is a run of entries. Their tags never occur in UTF-8, so no text passes for ours.
+-- After its counters come notes, (tag, expires, sender, serial), which account.lua explains.
 local COUNTER, BLOCK, RESET, APPLIED = 245, 246, 247, 248
+local NOTE, NOTE_SIZE = '<BI6I6I6', 19
 local FOREIGN = '\255' -- the reply for a key that holds something else
 
 local HORIZON = 3155760000000 -- 100 years: nothing is scheduled further ahead
 local MAX_USED = 140737488355328 -- 2^47: where usage saturates, so that it fits six bytes
 
+-- The argument is ASCII, which clients send faster than bytes. So a number comes as two, a + 2 * b.
 local program = ARGV[1]
-local asks_time, asks_slots, seed, sender, now, deadline, at = read('<BBI4I6dd', program)
+local asks_time, asks_slots, seed, sender, now, deadline, at
+do
+  local a, b, c, d, e, f, g, h, i, j
+  asks_time, asks_slots, a, b, c, d, e, f, g, h, i, j = read('<BBI6I6I6I6I6I6I6I6I6I6', program)
+  seed, sender, now, deadline, at = a + 2 * b, c + 2 * d, e + 2 * f, g + 2 * h, i + 2 * j
+end
 
 -- Redis's clock, read once because it advances within a script. If it is refused, the caller's.
 local timed = false
 if asks_time == 1 then
   local clock = try('TIME')
-  if not clock.err then
-    now, timed = clock[1] * 1000 + floor(clock[2] / 1000), true
+  if clock[1] then
+    local micros = clock[2] + 0
+    now, timed = clock[1] * 1000 + (micros - micros % 1000) / 1000, true
   end
+end
+
+-- The step, the rule, the key and the counter in hand. They are locals rather than tables, as is each
+-- strategy's state, which spares allocations for every decision.
+local kind, first_slot, last_slot, count, first_rule, last_rule, cost
+local span, limit, burst, max_delay, lockout, slowest, weight, period
+local key, tag, window, epoch
+local chores -- commands to run once the value in hand has been stored
+
+local RULE_SIZE = 73
+local rule_at, rules_read
+
+-- A step is one operation, or `count` equal checks, on each key in a range.
+local function take_step()
+  local a, b, c, d, e, f
+  kind, first_slot, last_slot, count, a, b, c, d, e, f, at = read('<BBBBI6I6I6I6I6I6', program, at)
+  first_slot, last_slot, count = first_slot + 1, last_slot + 1, count + 1
+  first_rule, last_rule, cost = a + 2 * b, c + 2 * d, e + 2 * f
+end
+
+local function take_number()
+  local a, b
+  a, b, at = read('<I6I6', program, at)
+  return a + 2 * b
+end
+
+-- Setting a key's expiry costs as much as writing it. So a key is kept to the end of the period, about a
+-- sixteenth of its window, in which its usage expires, and most writes can leave the expiry alone.
+local function period_of(length)
+  return length < 16000 and 1000 or length > 960000 and 60000 or (length - length % 16) / 16
+end
+
+-- Most calls have one rule, so only a second one is worth a table to remember them in.
+local function take_rule(position)
+  local known = rules_read and rules_read[position]
+  if known then
+    span, limit, burst, max_delay, lockout, slowest, weight, period = unpack(known)
+  else
+    local a, b, c, d, e, f, g, h, i, j, k, l, m = read('<I6I6I6I6I6I6I6I6I6I6I6I6B', program, position)
+    span, limit, burst = a + 2 * b, c + 2 * d, e + 2 * f
+    max_delay, lockout, slowest, weight = g + 2 * h, i + 2 * j, k + 2 * l, m
+    period = period_of(span)
+    if rule_at then
+      rules_read = rules_read or {}
+      rules_read[position] = { span, limit, burst, max_delay, lockout, slowest, weight, period }
+    end
+  end
+  rule_at = position
 end
 
 -- floor((a * b + c) / d) and the remainder, exact although a * b may pass 2^53. b, d < 2^40.
 local function muldiv(a, b, c, d)
   local total = a * b + c
-  if total < 4503599627370496 then
-    local rest = total % d
-    return (total - rest) / d, rest
+  local rest = total % d
+  local quotient = (total - rest) / d
+  if total >= 4503599627370496 then
+    local low = a % d
+    quotient, rest = 0, 0
+    for shift = 30, 0, -10 do
+      total = rest * 1024 + low * (floor(b / 2 ^ shift) % 1024) + (shift == 0 and c or 0)
+      rest = total % d
+      quotient = quotient * 1024 + (total - rest) / d
+    end
+    quotient = quotient + (a - low) / d * b
   end
-  local low = a % d
-  local quotient, rest = 0, 0
-  for shift = 30, 0, -10 do
-    total = rest * 1024 + low * (floor(b / 2 ^ shift) % 1024) + (shift == 0 and c or 0)
-    rest = total % d
-    quotient = quotient * 1024 + (total - rest) / d
-  end
-  return quotient + (a - low) / d * b, rest
-end
-
--- Setting a key's expiry costs as much as writing it. So a key is kept to the end of the period, about a
--- sixteenth of its window, in which its usage expires, and most writes can leave the expiry alone.
-local function period_of(span)
-  return span < 16000 and 1000 or span > 960000 and 60000 or floor(span / 16)
+  return quotient, rest
 end
 
 -- The text for EX. Formatting a number is dear, so the last is reused. Callers' clocks may disagree, so
@@ -58,34 +114,39 @@ local function lifetime(kept_until)
   return last_lifetime
 end
 
--- The key and the counter in hand. Strategies keep their state in locals rather than tables, which
--- spares an allocation for every decision.
-local key, tag, window, epoch
-
 -- How values are kept: one string per identifier. A strategy may replace these two.
 local function fetch()
   return call('MGET', unpack(KEYS))
 end
 
--- Without `kept_until`, the key keeps its expiry and held a lone counter before as well.
+-- Without `kept_until`, the key keeps its expiry, and the value is as many entries as it replaces.
 -- False if the key turns out to be foreign: MGET shows a key of another type as missing.
 local function store(value, exists, kept_until)
-  if not kept_until then return call('SETRANGE', key, '0', value) end
-  return call('SET', key, value, exists and 'XX' or 'NX', 'EX', lifetime(kept_until))
+  local is_stored
+  if kept_until then
+    local seconds = lifetime(kept_until)
+    is_stored = call('SET', key, value, exists and 'XX' or 'NX', 'EX', seconds)
+  else
+    is_stored = call('SETRANGE', key, '0', value)
+  end
+  return is_stored
 end
 
--- What a strategy defines. The Rust twin of each is in src/strategy.
-local size --    (value, at): the length of the counter that starts there
-local load --    (record): takes a stored counter in hand; returns when it expires
+-- What a strategy defines, for the rule in hand. The Rust twin of each is in src/strategy.
+local SIZE --    the least length of a stored counter
+local load --    (value, from): takes that counter in hand; returns when it expires, and where it ends
 local clear --   (stored): empties the counter in hand, or starts a new one
-local advance -- (rule): lets go of usage that no longer counts
-local room --    (rule, cost): how many units checks of this cost may take now
-local held --    (rule): how many units still count
-local spend --   (rule, units, expires): `expires` is given for usage from an outage
-local refund --  (rule, units, mark, detail): like spend, may return false for "do not save"
-local save --    (rule): the record to store, and when it expires
+local advance -- (): lets go of usage that no longer counts
+local room --    (each): how many units checks of this cost may take now
+local held --    (): how many units still count
+local spend --   (units, expires): `expires` is given for usage from an outage
+local refund --  (units, mark, detail): like spend, may return false for "do not save"
+local save --    (): the record to store, and when it expires
 
 -- What a strategy may define.
-local view --    (short): a summary to reply with, where the record itself will not do
 local pinned --  (): whether an expired record must be kept
 local WINDOWS_HELD = 1
+local HAS_VIEW = false
+local function view(short) -- a summary to reply with, where the record itself will not do
+  return nil
+end

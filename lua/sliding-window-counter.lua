@@ -2,53 +2,54 @@
 
 local FORMAT = '<BI5I4I6I6I6'
 local time, current, previous
+local start -- of the window that holds `time`
 
-WINDOWS_HELD = 2
+SIZE, WINDOWS_HELD = 28, 2
 
-local function start() return time - time % window end
-
-function size() return 28 end
-
-function load(record)
-  tag, window, epoch, time, current, previous = read(FORMAT, record)
-  return start() + 2 * window
+function load(value, from)
+  tag, window, epoch, time, current, previous, from = read(FORMAT, value, from)
+  start = time - time % window
+  return start + 2 * window, from
 end
 
-function clear()
-  time, current, previous = now, 0, 0
+function clear(stored)
+  time, start, current, previous = now, now - now % window, 0, 0
 end
 
 function advance()
-  if now <= time then return end
-  local age = now - start()
+  local age = now - start
   if age >= window then
-    current, previous = 0, age < 2 * window and current or 0
+    start, current, previous = now - now % window, 0, age < 2 * window and current or 0
   end
-  time = now
+  if now > time then time = now end
 end
 
-function room(rule)
-  return rule.limit - current - muldiv(previous, window - time % window, window - 1, window)
+function room(each)
+  local weighted = muldiv(previous, start + window - time, window - 1, window)
+  return limit - current - weighted
 end
 
-function held() return current + previous end
+function held()
+  return current + previous
+end
 
-function spend(_, units, expires)
-  if expires and expires <= start() + window then
+function spend(units, expires)
+  if expires and expires <= start + window then
     previous = min(previous + units, MAX_USED)
   else
-    current = min(current + units, MAX_USED)
+    current = current + units
+    if current > MAX_USED then current = MAX_USED end
   end
 end
 
-function refund(_, units, spent_in)
-  if spent_in == start() then
+function refund(units, spent_in)
+  if spent_in == start then
     current = max(current - units, 0)
-  elseif spent_in == start() - window then
+  elseif spent_in == start - window then
     previous = max(previous - units, 0)
   end
 end
 
 function save()
-  return pack(FORMAT, COUNTER, window, epoch, time, current, previous), start() + 2 * window
+  return pack(FORMAT, COUNTER, window, epoch, time, current, previous), start + 2 * window
 end

@@ -5,9 +5,7 @@
 -- neither on a check's cost nor, beyond a logarithm, on how many entries there are or expire.
 -- Totals are stored relative to their page's base, and wrap at 2^48.
 
-local FORMAT = '<BI5I4I6I6I6I6I6I5I4I4H'
-local WITH_TAIL = FORMAT .. 'c0'
-local HEAD = 55 -- bytes before the tail
+local FORMAT = '<BI5I4I6I6I6I6I6I5I4I4H' -- the tail follows
 local ENTRY = 12
 local PAGE = 25 -- entries; with its base and Redis's header a page fills a 320-byte allocation
 local WRAP = 281474976710656
@@ -18,63 +16,79 @@ local used, gone -- live units, and the running total before them
 local first -- index of the first live entry
 local swept, last -- the first page not yet deleted, and the tail's page number
 local base, tail
+local added -- the tail's newest entry, which is joined to it only along with the head
 local time
-local cached_number, cached_page
+local cached_number, cached_page, cached_base
+
+SIZE, HAS_VIEW = 55, true
 
 function fetch()
-  local values = {}
-  for slot = 1, #KEYS do
+  local found = { unpack(KEYS) }
+  for slot = 1, #found do
     -- Someone else's hash lacks our field. Like an error, which is a table too, it is then foreign.
-    values[slot] = try('HGET', KEYS[slot], 'v') or call('EXISTS', KEYS[slot]) == 1 and {}
+    found[slot] = try('HGET', KEYS[slot], 'v') or call('EXISTS', KEYS[slot]) == 1 and {}
   end
-  return values
+  return found
 end
 
-function store(value, _, kept_until)
+function store(value, exists, kept_until)
   call('HSET', key, 'v', value)
-  return not kept_until or call('EXPIRE', key, lifetime(kept_until))
+  if chores then
+    for _, chore in ipairs(chores) do call(unpack(chore)) end
+  end
+  if kept_until then
+    local seconds = lifetime(kept_until)
+    call('EXPIRE', key, seconds)
+  end
+  return true
 end
 
-local function field(number) return pack('<I5I4', window, number) end
+local function field(number)
+  return pack('<I5I4', window, number)
+end
 
-local function page(number)
-  if number ~= cached_number then
-    cached_number, cached_page = number, call('HGET', key, field(number))
-    if not cached_page or #cached_page ~= 6 + PAGE * ENTRY then
-      -- Someone has removed it. Its usage then counts for as long as the newest, so none is freed.
-      cached_page = pack('<I6', gone) .. string.rep(pack('<I6I6', newest, used), PAGE)
-    end
+local function turn_to(number)
+  local name = field(number)
+  cached_number, cached_page = number, call('HGET', key, name)
+  if not cached_page or #cached_page ~= 6 + PAGE * ENTRY then
+    -- Someone has removed it. Its usage then counts for as long as the newest, so none is freed.
+    cached_page = pack('<I6', gone) .. string.rep(pack('<I6I6', newest, used), PAGE)
   end
-  return cached_page
+  cached_base = read('<I6', cached_page)
 end
 
 -- The time of entry `index`, and how many live units there are up to and including it.
 local function entry(index)
   local offset = index % PAGE
   local number = (index - offset) / PAGE
-  if number == last then
-    local when, total = read('<I6I6', tail, 1 + offset * ENTRY)
-    return when, (base + total - gone) % WRAP
+  local entries, from, below = tail, 1, base
+  if number ~= last then
+    if number ~= cached_number then
+      turn_to(number)
+    end
+    entries, from, below = cached_page, 7, cached_base
   end
-  local sealed = page(number)
-  local when, total = read('<I6I6', sealed, 7 + offset * ENTRY)
-  return when, (read('<I6', sealed) + total - gone) % WRAP
+  local when, total = read('<I6I6', entries, from + offset * ENTRY)
+  return when, (below + total - gone) % WRAP
 end
 
--- The first live index whose entry is later than `after` and reaches past `units`, or the log's end.
+-- The first live entry that is later than `after` and reaches past `units`: its index, its time (nil if
+-- there is none), and the live units up to it and before it.
 -- The answer is nearly always at the front, so strides double from there before they halve.
 local function search(after, units)
   local low, high, stride = first, last * PAGE + #tail / ENTRY, 1
+  local found_when, found_total, before = nil, nil, 0
   while low < high do
-    local probe = min(low + stride - 1, floor((low + high) / 2))
+    local probe = (low + high - (low + high) % 2) / 2
+    if probe >= low + stride then probe = low + stride - 1 end
     local when, total = entry(probe)
     if when > after and total > units then
-      high = probe
+      high, found_when, found_total = probe, when, total
     else
-      low, stride = probe + 1, stride * 2
+      low, stride, before = probe + 1, stride * 2, total
     end
   end
-  return low
+  return low, found_when, found_total, before
 end
 
 local function empty()
@@ -84,108 +98,126 @@ end
 
 -- Drops the entries up to `cutoff`, and any that follow them and were refunded in full.
 local function drop(cutoff)
-  local index = search(cutoff, 0)
-  if index == last * PAGE + #tail / ENTRY then return empty() end
-  if index > first then
-    local _, expired = entry(index - 1)
-    first, used, gone = index, used - expired, (gone + expired) % WRAP
-    if expired > 0 then first = search(cutoff, 0) end
-  end
-  oldest = entry(first)
+  repeat
+    local index, when, total, expired = search(cutoff, 0)
+    if when then
+      first, oldest, used, gone = index, when, used - expired, (gone + expired) % WRAP
+    else
+      empty()
+    end
+  until not when or total > expired
   if first > last * PAGE then
-    first, tail = last * PAGE, tail:sub(1 + (first - last * PAGE) * ENTRY)
+    first, tail = last * PAGE, sub(tail, 1 + (first - last * PAGE) * ENTRY)
   end
 end
 
-function size(value, from)
-  return #value < from + HEAD - 1 and HEAD or HEAD + read('<H', value, from + HEAD - 2)
-end
-
-function load(record)
-  tag, window, epoch, newest, oldest, used, gone, base, first, swept, last, tail =
-    read(WITH_TAIL, record)
-  cached_number = nil
-  return newest + window
+function load(value, from)
+  local length
+  tag, window, epoch, newest, oldest, used, gone, base, first, swept, last, length, from = read(FORMAT, value, from)
+  tail, added, cached_number = sub(value, from, from + length - 1), '', nil
+  return newest + window, from + length
 end
 
 function clear(stored)
-  if not stored then used, gone, swept, last, cached_number = 0, 0, 0, 0, nil end
+  if not stored then used, gone, swept, last, added, cached_number = 0, 0, 0, 0, '', nil end
   newest, oldest = stored and now or 0, 0
   empty()
 end
 
 function advance()
   time = now > newest and now or newest
-  if used == 0 or oldest > time - window then return end
-  if newest <= time - window then empty() else drop(time - window) end
+  if used > 0 and oldest <= time - window then
+    if newest <= time - window then
+      empty()
+    else
+      drop(time - window)
+    end
+  end
 end
 
-function room(rule) return rule.limit - used end
+function room(each)
+  return limit - used
+end
 
-function held() return used end
+function held()
+  return used
+end
 
-function spend(_, units, expires)
+function spend(units, expires)
   local when = expires and min(max(expires - window, newest), time) or time
   if units > MAX_USED - used then units = MAX_USED - used end
   if used == 0 then oldest = when end
+  tail = tail .. added
   if when == newest and #tail > 0 and read('<I6', tail, #tail - ENTRY + 1) == when then
-    tail = tail:sub(1, -ENTRY - 1)
+    tail = sub(tail, 1, -ENTRY - 1)
   elseif #tail == PAGE * ENTRY then
-    call('HSET', key, field(last), pack('<I6', base) .. tail)
+    local name = field(last)
+    chores = chores or {}
+    chores[#chores + 1] = { 'HSET', key, name, pack('<I6', base) .. tail }
     last, base, tail = last + 1, (gone + used) % WRAP, ''
   end
   used, newest = used + units, when
-  tail = tail .. pack('<I6I6', when, (gone + used - base) % WRAP)
+  added = pack('<I6I6', when, (gone + used - base) % WRAP)
 end
 
 -- `entries` with `units` taken off each total from byte `from` on.
 local function lowered(entries, from, units)
-  local parts = { entries:sub(1, from - 1) }
+  local changed = sub(entries, 1, from - 1)
   for position = from, #entries, ENTRY do
     local when, total = read('<I6I6', entries, position)
-    parts[#parts + 1] = pack('<I6I6', when, (total - units) % WRAP)
+    changed = changed .. pack('<I6I6', when, (total - units) % WRAP)
   end
-  return table.concat(parts)
+  return changed
 end
 
-function refund(_, units, spent_at)
+function refund(units, spent_at)
   newest = time
-  local index = search(spent_at - 1, 0)
-  if index == last * PAGE + #tail / ENTRY then return end
-  local when, total = entry(index)
+  -- Most refunds are of the newest entry, which a search from the front would find last.
+  local index = last * PAGE + #tail / ENTRY - 1
+  local when, total, before
+  if index > first then when, total = entry(index) end
+  if when == spent_at then
+    before = select(2, entry(index - 1))
+  else
+    index, when, total, before = search(spent_at - 1, 0)
+  end
   if when ~= spent_at then return end
-  local amount = index > first and total - select(2, entry(index - 1)) or total
-  units = min(units, amount)
+  units = min(units, total - before)
   local number, from = floor(index / PAGE), 1 + index % PAGE * ENTRY
   if number == last then
     tail = lowered(tail, from, units)
-    if units == amount then tail = tail:sub(1, from - 1) .. tail:sub(from + ENTRY) end
+    if units == total - before then tail = sub(tail, 1, from - 1) .. sub(tail, from + ENTRY) end
   else
-    call('HSET', key, field(number), lowered(page(number), from + 6, units))
+    turn_to(number)
+    call('HSET', key, field(number), lowered(cached_page, from + 6, units))
     for later = number + 1, last - 1 do
-      local sealed = page(later)
-      call('HSET', key, field(later), pack('<I6', (read('<I6', sealed) - units) % WRAP) .. sealed:sub(7))
+      turn_to(later)
+      call('HSET', key, field(later), pack('<I6', (cached_base - units) % WRAP) .. sub(cached_page, 7))
     end
     base, cached_number = (base - units) % WRAP, nil
   end
   used = used - units
-  drop(time - window)
+  if units == total then drop(time - window) end
 end
 
-function pinned() return swept < last end
+function pinned()
+  return swept < last
+end
 
 function save()
   if (swept + 1) * PAGE <= first then
-    local fields = {}
+    local chore = { 'HDEL', key }
     for number = swept, min(floor(first / PAGE), swept + SWEEP) - 1 do
-      fields[#fields + 1] = field(number)
+      local name = field(number)
+      chore[#chore + 1] = name
     end
-    call('HDEL', key, unpack(fields))
-    swept = swept + #fields
+    chores = chores or {}
+    chores[#chores + 1], swept = chore, swept + #chore - 2
   end
   -- Joined rather than packed, since packing copies a string a byte at a time.
-  local head = pack(FORMAT, COUNTER, window, epoch, newest, oldest, used, gone, base, first, swept, last, #tail)
-  return head .. tail, newest + window
+  local length = #tail + #added
+  local head = pack(FORMAT, COUNTER, window, epoch, newest, oldest, used, gone, base, first, swept, last, length)
+  return head .. tail .. added, newest + window
 end
 
 -- Enough of the log to answer from: its ends, and when the oldest `short` units will have left.
@@ -194,7 +226,8 @@ function view(short)
   if short < 1 or short > used then
     short = 1
   elseif short > 1 then
-    frees = entry(search(0, short - 1))
+    local _, when = search(0, short - 1)
+    frees = when
   end
   return pack('<BI5I4dddddd', COUNTER, window, epoch, gone, used, oldest, short, frees, newest)
 end

@@ -2,7 +2,9 @@
 -- enough to drain at the slowest rate that the writer knew of.
 
 local FORMAT = '<BI5I4I6I6I5B'
-local time, used, part, expires
+local time, used, part, forgotten_at
+
+SIZE = 28
 
 local function drain(whole, rest)
   used, part = used - whole, part - rest
@@ -10,53 +12,51 @@ local function drain(whole, rest)
   if used < 0 then used, part = 0, 0 end
 end
 
-function size() return 28 end
-
-function load(record)
+function load(value, from)
   local hold
-  tag, window, epoch, time, used, part, hold = read(FORMAT, record)
-  local span = hold == 0 and window or min(window * 2 ^ hold, HORIZON)
-  expires = time + span
-  return expires
+  tag, window, epoch, time, used, part, hold, from = read(FORMAT, value, from)
+  forgotten_at = time + (hold == 0 and window or min(window * 2 ^ hold, HORIZON))
+  return forgotten_at, from
 end
 
-function clear()
-  time, used, part, expires = now, 0, 0, now
+function clear(stored)
+  time, used, part, forgotten_at = now, 0, 0, now
 end
 
-function advance(rule)
-  if now >= expires then
-    clear()
+function advance()
+  if now >= forgotten_at then
+    clear(true)
   elseif now > time then
-    drain(muldiv(now - time, rule.limit, 0, window))
+    local whole, rest = muldiv(now - time, limit, 0, window)
+    drain(whole, rest)
     time = now
   end
 end
 
-function room(rule)
-  return part > 0 and rule.burst - used - 1 or rule.burst - used
+function room(each)
+  return part > 0 and burst - used - 1 or burst - used
 end
 
 function held()
   return part > 0 and used + 1 or used
 end
 
-function spend(_, units)
+function spend(units, expires)
   used = used + units
   if used >= MAX_USED then used, part = MAX_USED, 0 end
 end
 
-function refund(rule, units, spent_at)
-  local refilled, rest = muldiv(max(time - spent_at, 0), rule.limit, 0, window)
+function refund(units, spent_at)
+  local refilled, rest = muldiv(max(time - spent_at, 0), limit, 0, window)
   if refilled >= units then return end
   if rest > 0 then drain(units - refilled - 1, window - rest) else drain(units - refilled, 0) end
 end
 
-function save(rule)
-  local hold, span, drained = 0, window, rule.slowest
+function save()
+  local hold, lasts, drained = 0, window, slowest
   while drained < used or drained == used and part > 0 do
-    hold, span, drained = hold + 1, span * 2, drained * 2
+    hold, lasts, drained = hold + 1, lasts * 2, drained * 2
   end
-  if span > HORIZON then span = HORIZON end
-  return pack(FORMAT, COUNTER, window, epoch, time, used, part, hold), time + span
+  if lasts > HORIZON then lasts = HORIZON end
+  return pack(FORMAT, COUNTER, window, epoch, time, used, part, hold), time + lasts
 end

@@ -4,10 +4,10 @@ export interface Transport {
   readonly cluster: boolean;
   /** Something that changes when the client makes a new connection. */
   connection(): unknown;
-  send(command: "eval" | "evalsha", script: string, keys: string[], argument: Buffer): Promise<unknown>;
+  send(command: "eval" | "evalsha", script: string, keys: string[], argument: string): Promise<unknown>;
 }
 
-type IoredisEval = (script: string, keyCount: number, ...rest: (string | Buffer)[]) => Promise<unknown>;
+type IoredisEval = (script: string, keyCount: number, ...rest: string[]) => Promise<unknown>;
 
 interface Ioredis {
   isCluster?: boolean;
@@ -16,7 +16,7 @@ interface Ioredis {
   evalshaBuffer: IoredisEval;
 }
 
-type NodeRedisEval = (script: string, options: { keys: string[]; arguments: Buffer[] }) => Promise<unknown>;
+type NodeRedisEval = (script: string, options: { keys: string[]; arguments: string[] }) => Promise<unknown>;
 
 interface NodeRedis {
   socketEpoch?: number;

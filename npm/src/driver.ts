@@ -136,7 +136,7 @@ export class Driver {
           this.#take().reject(rows.error());
           break;
         case Row.Call:
-          this.#send(rows.number(), rows.number() === 1, Buffer.allocUnsafe(rows.whole()), rows.text());
+          this.#send(rows.number(), rows.number() === 1, rows.text(), rows.text());
           break;
         case Row.Alarm:
           clearTimeout(this.#timer);
@@ -163,8 +163,7 @@ export class Driver {
     for (const notice of this.core.takeEvents()) this.reporter.announce(notice);
   }
 
-  #send(id: number, needsSource: boolean, argument: Buffer, keys: string): void {
-    this.core.takeBytes(argument);
+  #send(id: number, needsSource: boolean, keys: string, argument: string): void {
     let reply: Promise<unknown>;
     try {
       const [source, sha] = this.#script;

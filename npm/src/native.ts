@@ -34,7 +34,6 @@ export interface Core {
   close(): void;
   reconnected(): void;
   takeText(): string;
-  takeBytes(into: Buffer): void;
   takeEvents(): Notice[];
   script(): [source: string, sha: string];
   tierNames(): string[];

@@ -59,7 +59,7 @@ pub fn long_log(spec: &Spec) -> Value {
         engine.flush(now);
         while let Some(call) = engine.calls.pop_front() {
             let (verb, body) =
-                if call.needs_source { ("EVAL", script.source) } else { ("EVALSHA", &*script.sha) };
+                if call.needs_source { ("EVAL", &script.source) } else { ("EVALSHA", &script.sha) };
             let reply: Vec<u8> = redis::cmd(verb)
                 .arg(body)
                 .arg(1)

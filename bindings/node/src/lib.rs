@@ -10,7 +10,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use napi::bindgen_prelude::{BufferSlice, ClassInstance, Float64Array, Function, Unknown};
+use napi::bindgen_prelude::{ClassInstance, Float64Array, Function, Unknown};
 use napi::{Env, JsString};
 use napi_derive::napi;
 use rediswall::bindings::{
@@ -246,14 +246,6 @@ impl Core {
         env.create_string(&self.driver.borrow().rows.text)
     }
 
-    /// Moves the calls' arguments into `buffer`.
-    #[napi(catch_unwind)]
-    pub fn take_bytes(&self, mut buffer: BufferSlice) {
-        let bytes = &mut self.driver.borrow_mut().rows.bytes;
-        let len = buffer.len();
-        buffer.copy_from_slice(bytes.drain(..len).as_slice());
-    }
-
     #[napi(catch_unwind)]
     pub fn take_events(&self) -> Vec<Notice> {
         let notice = |event: Event| {
@@ -272,7 +264,7 @@ impl Core {
     #[napi(catch_unwind)]
     pub fn script(&self) -> Vec<String> {
         let script = self.shared.script();
-        vec![script.source.into(), script.sha]
+        vec![script.source, script.sha]
     }
 
     #[napi(catch_unwind)]

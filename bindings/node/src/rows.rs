@@ -1,7 +1,7 @@
 //! Everything bound for JavaScript, as rows of numbers in an array that both sides share.
 //!
 //! Building an object through N-API costs more than a whole decision, so a batch crosses as this
-//! array, one string and one buffer. `npm/src/rows.ts` reads what is written here.
+//! array and one string. `npm/src/rows.ts` reads what is written here.
 
 use napi::bindgen_prelude::Float64Array;
 use rediswall::bindings::{Alarm, Call, Reply, Shared, Trail};
@@ -30,12 +30,11 @@ pub struct Rows {
     numbers: Float64Array,
     len: usize,
     pub text: String,
-    pub bytes: Vec<u8>,
 }
 
 impl Rows {
     pub fn new(numbers: Float64Array) -> Self {
-        Self { numbers, len: 0, text: String::new(), bytes: Vec::new() }
+        Self { numbers, len: 0, text: String::new() }
     }
 
     #[inline]
@@ -131,9 +130,9 @@ impl Rows {
     }
 
     pub fn call(&mut self, call: &Call) {
-        self.put([Row::Call as u64, call.id, call.needs_source.into(), call.argument.len() as u64]);
+        self.put([Row::Call as u64, call.id, call.needs_source.into()]);
         self.put_text(&call.keys);
-        self.bytes.extend(&call.argument);
+        self.put_text(&call.argument);
     }
 
     pub fn alarm(&mut self, alarm: Alarm) {

@@ -83,8 +83,17 @@ impl Op {
         matches!(self.action, Action::Ask(Query::Peek))
     }
 
+    /// Whether the two are the same query, whoever they are for.
+    #[inline]
+    pub(crate) fn asks_as(&self, other: &Self) -> bool {
+        matches!((&self.action, &other.action), (Action::Ask(one), Action::Ask(two)) if one == two)
+            && self.cost == other.cost
+            && self.tier == other.tier
+    }
+
     /// Whether the two can go to Redis as one step with a count.
+    #[inline]
     pub(crate) fn repeats(&self, earlier: &Self) -> bool {
-        self.is_check() && earlier.is_check() && self.cost == earlier.cost && self.tier == earlier.tier
+        self.is_check() && self.asks_as(earlier)
     }
 }

@@ -15,6 +15,7 @@ use crate::event::{Event, Outbox, Problem};
 use crate::key::Id;
 use crate::local::{Ledger, Ruling, Turn};
 use crate::op::{Action, Op, Query, Refund, TierRef};
+use crate::strategy::Script;
 
 /// Random bits that differ even between the children of one forked parent.
 pub(crate) fn entropy() -> u64 {
@@ -51,6 +52,10 @@ impl Shared {
     /// The same configuration with nothing counted, for the child of a fork.
     pub fn afresh(&self) -> Self {
         Self { issuer: self.issuer, ..Self::new(self.settings.clone()) }
+    }
+
+    pub fn script(&self) -> Script {
+        Script::new(self.settings.kind.lua)
     }
 
     pub fn backend(&self) -> &Backend {

@@ -88,19 +88,6 @@ pub struct Engine<W> {
     counts: Counts,
 }
 
-/// A strategy's script.
-pub struct Script {
-    pub source: &'static str,
-    pub sha: String,
-}
-
-impl Shared {
-    pub fn script(&self) -> Script {
-        let source = self.settings.kind.script;
-        Script { source, sha: sha1_smol::Sha1::from(source).digest().to_string() }
-    }
-}
-
 impl<W> Engine<W> {
     pub fn new(shared: Arc<Shared>) -> Self {
         let cluster = match shared.backend() {

@@ -1,16 +1,21 @@
-//! The script's argument and reply. `lua/plain.lua` and `lua/general.lua` are the other side.
+//! The script's argument and reply. The files in `lua/` are the other side.
 
-use bytes::{Buf, BufMut};
+use bytes::Buf;
 use smallvec::SmallVec;
 
-use super::batch::Step;
+use super::batch::{BATCH_SIZE, Step};
 use crate::config::policy::Policy;
-use crate::local::Debt;
+use crate::local::CounterDebt;
 use crate::op::{Action, Op, Query};
 use crate::shared::Shared;
 
 /// The reply for a step whose key holds something that we did not write.
 pub(super) const FOREIGN: &[u8] = b"\xff\0";
+
+const NUMBER_SIZE: usize = 12;
+const HEADER_SIZE: usize = 2 + 5 * NUMBER_SIZE;
+const RULE_SIZE: usize = 6 * NUMBER_SIZE + 1;
+const _: () = assert!(BATCH_SIZE <= 128, "a key's position and a step's count are each one ASCII byte");
 
 /// One script call for a driver to send: `EVALSHA sha n key... argument`, or `EVAL` with the source.
 #[derive(Debug)]
@@ -24,7 +29,8 @@ pub struct Call {
     pub is_probe: bool,
     /// The keys, one to a line.
     pub keys: String,
-    pub argument: Vec<u8>,
+    /// ASCII, though not printable.
+    pub argument: String,
 }
 
 pub(super) struct Header {
@@ -57,102 +63,102 @@ pub(super) fn keys<W>(stem: &str, steps: &[Step<W>]) -> String {
     keys
 }
 
-pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -> Vec<u8> {
-    let every_counter = Policy { label: "".into(), row: 0, rules: SmallVec::new(), paid: 0 };
-    let mut tiers = SmallVec::<[&Policy; 4]>::new();
-    let mut tier_of_step = SmallVec::<[u8; 128]>::new();
-    for Step { op, .. } in steps {
-        let policy = match op.action {
-            Action::Reset { all: true } => &every_counter,
-            _ => shared.policy(&op.tier),
-        };
-        let same = |known: &&Policy| {
-            std::ptr::eq(*known, policy) || (known.paid, &known.rules) == (policy.paid, &policy.rules)
-        };
-        tier_of_step.push(tiers.iter().position(same).unwrap_or_else(|| {
-            tiers.push(policy);
-            tiers.len() - 1
-        }) as u8);
-    }
+/// A header, the rules of each tier, and then the steps. Equal queries on consecutive keys are written once.
+pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -> String {
+    let mut out = Vec::with_capacity(256);
+    out.extend([u8::from(header.asks_time), header.asks_slots.into()]);
+    put_numbers(&mut out, [header.seed.into(), header.sender, header.callers_time, header.deadline]);
 
-    let mut out = Vec::with_capacity(32 + 64 * tiers.len() + 17 * steps.len());
-    out.put_slice(&[header.asks_time.into(), header.asks_slots.into()]);
-    out.put_u32_le(header.seed);
-    out.put_uint_le(header.sender, 6);
-    put_numbers(&mut out, [header.callers_time, header.deadline]);
-    out.put_u16_le(tiers.len() as u16);
-    out.put_u16_le(steps.len() as u16);
-    for policy in &tiers {
-        out.put_u32_le(policy.rules.len() as u32);
-        for (rule, weight) in policy.costs(1) {
-            put_numbers(
-                &mut out,
-                [rule.window, rule.limit, rule.burst, rule.max_delay, rule.block, rule.slowest],
-            );
-            out.put_u8(weight as u8);
+    let runs = steps.chunk_by(|step, next| {
+        next.key == step.key + 1 && next.count() == step.count() && next.op.asks_as(&step.op)
+    });
+    // Each policy, and where its rules start.
+    let (mut tiers, mut steps_at) = (SmallVec::<[(&Policy, usize); 4]>::new(), HEADER_SIZE + 1);
+    let mut written = SmallVec::<[u8; 128]>::new();
+    for run in runs {
+        let (Step { op, key, serial, .. }, policy) = (&run[0], shared.policy(&run[0].op.tier));
+        let rules = match op.action {
+            Action::Reset { all: true } => [1, 0],
+            _ => {
+                let known = tiers.iter().find(|it| (it.0.paid, &it.0.rules) == (policy.paid, &policy.rules));
+                let (from, size) = (known.map_or(steps_at, |it| it.1), policy.rules.len() * RULE_SIZE);
+                if known.is_none() {
+                    tiers.push((policy, from));
+                    steps_at += size;
+                }
+                [from, (from + size).saturating_sub(RULE_SIZE)]
+            }
+        };
+        written.extend([kind(op, policy), *key, key + (run.len() - 1) as u8, (run[0].count() - 1) as u8]);
+        put_numbers(&mut written, [rules[0] as u64, rules[1] as u64, op.cost]);
+        if !op.is_query() {
+            let details = details(op, *serial);
+            put_numbers(&mut written, [(details.len() * NUMBER_SIZE) as u64]);
+            put_numbers(&mut written, details);
         }
     }
-    let mut extra = Vec::new();
-    for (step, tier) in steps.iter().zip(tier_of_step) {
-        extra.clear();
-        let kind = describe(&step.op, step.serial, tiers[usize::from(tier)], &mut extra);
-        out.put_slice(&[kind, step.key + 1, tier]);
-        out.put_u16_le(step.count() as u16);
-        out.put_u32_le(extra.len() as u32);
-        put_numbers(&mut out, [step.op.cost]);
-        out.put_slice(&extra);
+
+    put_numbers(&mut out, [steps_at as u64]);
+    for (rule, weight) in tiers.iter().flat_map(|(policy, _)| policy.costs(1)) {
+        put_numbers(
+            &mut out,
+            [rule.window, rule.limit, rule.burst, rule.max_delay, rule.block, rule.slowest],
+        );
+        out.push(weight as u8);
     }
-    out
+    out.extend_from_slice(&written);
+    String::from_utf8(out).unwrap_or_default()
 }
 
-/// Lua's numbers are doubles, and those are the cheapest for it to unpack.
+/// Writes each number as two of six bytes, `a + 2 * b`, in neither of which any byte has its top bit set.
+/// Clients send text much faster than bytes, and Lua reads this faster than digits.
 #[inline]
-fn put_numbers<const N: usize>(out: &mut Vec<u8>, numbers: [u64; N]) {
+fn put_numbers(out: &mut impl Extend<u8>, numbers: impl IntoIterator<Item = u64>) {
+    const TOP_BITS: u64 = 0x8080_8080_8080;
     for number in numbers {
-        out.put_f64_le(number as f64);
+        // Only usage far past any limit is larger, and writing that back is capped anyway.
+        let number = number.min((1 << 48) - 1);
+        let pair = u128::from(number & !TOP_BITS) | u128::from((number & TOP_BITS) >> 1) << 48;
+        out.extend(pair.to_le_bytes()[..NUMBER_SIZE].iter().copied());
     }
 }
 
-/// Returns the script's number for the operation, and writes whatever else it needs.
-fn describe(op: &Op, serial: u64, policy: &Policy, extra: &mut Vec<u8>) -> u8 {
-    match &op.action {
+/// The script's number for an operation.
+fn kind(op: &Op, policy: &Policy) -> u8 {
+    match op.action {
         // A check that can never fit has only to read, which spares the script that case.
         Action::Ask(Query::Check) => u8::from(!policy.can_fit(op.cost)),
         Action::Ask(Query::Peek) => 1,
         Action::Ask(Query::Charge) => 2,
-        Action::Refund(refund) => {
-            put_numbers(extra, [serial]);
-            for mark in &refund.marks {
-                extra.put_u32_le(mark.epoch);
-                put_numbers(extra, [mark.spot.0, mark.spot.1]);
-            }
-            3
-        }
+        Action::Refund(_) => 3,
         Action::Block => 4,
-        Action::Reset { .. } => {
-            put_numbers(extra, [serial]);
-            5
-        }
-        Action::Restore(debt) => {
-            put_debt(extra, debt);
-            6
-        }
+        Action::Reset { .. } => 5,
+        Action::Restore(_) => 6,
         Action::Delete => 7,
     }
 }
 
-fn put_debt(out: &mut Vec<u8>, debt: &Debt) {
-    out.put_slice(&[debt.owes_reset.into(), debt.owes_block.into()]);
-    put_numbers(out, [debt.blocked_until]);
-    for counter in &debt.counters {
-        out.put_u32_le(counter.epoch);
-        out.put_u8(counter.owes_reset.into());
-        put_numbers(out, [counter.pending]);
-        out.put_u8(counter.usage.len() as u8);
-        for &(expires, units) in &counter.usage {
-            put_numbers(out, [expires, units]);
+/// What an operation needs besides its rules and its cost.
+fn details(op: &Op, serial: u64) -> SmallVec<[u64; 4]> {
+    let mut numbers = SmallVec::new();
+    match &op.action {
+        Action::Refund(refund) => {
+            numbers.push(serial);
+            numbers
+                .extend(refund.marks.iter().flat_map(|mark| [mark.epoch.into(), mark.spot.0, mark.spot.1]));
         }
+        Action::Reset { .. } => numbers.push(serial),
+        Action::Restore(debt) => {
+            numbers.extend([debt.owes_reset.into(), debt.owes_block.into(), debt.blocked_until]);
+            for counter in &debt.counters {
+                let CounterDebt { epoch, owes_reset, pending, usage, .. } = counter;
+                numbers.extend([u64::from(*epoch), u64::from(*owes_reset), *pending, usage.len() as u64]);
+                numbers.extend(usage.iter().flat_map(|&(expires, units)| [expires, units]));
+            }
+        }
+        Action::Ask(_) | Action::Block | Action::Delete => {}
     }
+    numbers
 }
 
 /// Reads the start of a reply: how the call fared, and the time that it ran at.

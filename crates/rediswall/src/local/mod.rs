@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use self::account::Account;
 pub(crate) use self::account::{Ruling, Turn};
-pub(crate) use self::mirror::{Debt, Freshness};
+pub(crate) use self::mirror::{CounterDebt, Debt, Freshness};
 use self::partition::Partition;
 use crate::key::Id;
 use crate::strategy::Meter;

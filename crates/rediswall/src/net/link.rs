@@ -13,8 +13,9 @@ use redis::cluster_async::ClusterConnection;
 use redis::{AsyncConnectionConfig, Cmd, RedisError, RedisResult, Value};
 
 use super::url::{Server, Target};
-use crate::engine::{Call, Failure, Script};
+use crate::engine::{Call, Failure};
 use crate::shared::Shared;
+use crate::strategy::Script;
 
 /// The engine gives up on calls much sooner. This only ends the tasks that carry them.
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
@@ -83,10 +84,10 @@ impl Link {
         let count = call.keys.split('\n').count();
         let mut command = Cmd::with_capacity(count + 4, call.keys.len() + call.argument.len() + 64);
         match call.needs_source {
-            true => command.arg("EVAL").arg(self.script.source),
+            true => command.arg("EVAL").arg(&self.script.source),
             false => command.arg("EVALSHA").arg(&self.script.sha),
         };
-        call.keys.split('\n').fold(command.arg(count), Cmd::arg).arg(&call.argument[..]);
+        call.keys.split('\n').fold(command.arg(count), Cmd::arg).arg(&call.argument);
         command
     }
 

@@ -3,6 +3,7 @@
 
 mod fixed_window;
 mod leaky_bucket;
+mod script;
 mod sliding_window;
 mod sliding_window_counter;
 mod token_bucket;
@@ -11,6 +12,7 @@ use std::fmt;
 
 use bytes::Buf;
 
+pub use self::script::Script;
 use crate::config::policy::Rule;
 use crate::local::{Ledger, Store};
 
@@ -83,12 +85,9 @@ pub(crate) struct Kind {
     /// Stands for the strategy in key names.
     pub letter: char,
     pub shaping: Shaping,
-    pub script: &'static str,
+    /// Its part of the script.
+    pub lua: &'static str,
     pub ledger: fn(max_keys: usize) -> Box<dyn Ledger>,
-}
-
-macro_rules! lua {
-    ($($file:literal),*) => { concat!($(include_str!(concat!("../../lua/", $file, ".lua"))),*) };
 }
 
 macro_rules! strategies {
@@ -108,7 +107,7 @@ macro_rules! strategies {
                         name: $name,
                         letter: $letter,
                         shaping: <$meter>::SHAPING,
-                        script: lua!("prelude", $name, "plain", "account", "general"),
+                        lua: include_str!(concat!("../../lua/", $name, ".lua")),
                         ledger: |max_keys| Box::new(Store::<$meter>::new(max_keys)),
                     }),*
                 }
