@@ -5,7 +5,7 @@
 -- it. So strategy/script.rs copies the functions that plain.lua uses into their callers. Such a function
 -- returns only in its last line, and each call of it is a line of its own: `[[local] a, b =] name(x, y)`.
 
-local call, try = redis.call, redis.pcall
+local KEYS, call, try = KEYS, redis.call, redis.pcall
 local pack, read, sub = struct.pack, struct.unpack, string.sub
 local floor, min, max = math.floor, math.min, math.max
 

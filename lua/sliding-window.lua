@@ -222,12 +222,11 @@ end
 
 -- Enough of the log to answer from: its ends, and when the oldest `short` units will have left.
 function view(short)
-  local frees = oldest
-  if short < 1 or short > used then
-    short = 1
-  elseif short > 1 then
-    local _, when = search(0, short - 1)
-    frees = when
+  local is_short = short > 1 and short <= used
+  local summary = pack('<BI5I4I6I6I6I6B', COUNTER, window, epoch, gone, used, oldest, newest, is_short and 1 or 0)
+  if is_short then
+    local _, frees = search(0, short - 1)
+    summary = summary .. pack('<I6I6', short, frees)
   end
-  return pack('<BI5I4dddddd', COUNTER, window, epoch, gone, used, oldest, short, frees, newest)
+  return summary
 end

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rediswall::bindings::{Client, Engine, Literal, Now, Query, Shape, Shared};
+use rediswall::bindings::{Client, Clock, Engine, Literal, Now, Query, RealClock, Shape, Shared};
 use serde_json::{Value, json};
 
 use crate::{Spec, address};
@@ -51,11 +51,11 @@ pub fn long_log(spec: &Spec) -> Value {
     let shared = Arc::new(Shared::parse(&&options, Client::Single).unwrap());
     let (mut engine, script) = (Engine::new(shared.clone()), shared.script());
     let mut redis = redis::Client::open(spec.url.as_str()).unwrap().get_connection().unwrap();
-    let start = Now::real().unix_ms;
+    let start = RealClock.now().unix_ms;
     let mut check = |redis: &mut redis::Connection, ms: u64| {
         let now = Now { steady_us: ms * 1000, unix_ms: start + ms };
         let id = Shared::id(&Shape::Text(b"203.113.100.100"[..].into())).unwrap();
-        engine.submit(shared.query::<&Literal>(Query::Check, id, None, None).unwrap(), || (), || now);
+        engine.submit(shared.query::<&Literal>(Query::Check, id, None, None).unwrap(), || (), &now);
         engine.flush(now);
         while let Some(call) = engine.calls.pop_front() {
             let (verb, body) =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rediswall::Error;
-use rediswall::bindings::{Engine, Gate, Now, Op, Outcome, Shared, Submitted, Trail};
+use rediswall::bindings::{Engine, Gate, Now, Op, Outcome, RealClock, Shared, Submitted, Trail};
 
 use crate::connection::Connection;
 use crate::rows::Rows;
@@ -50,7 +50,7 @@ impl Driver {
             Waiter { ticket, trail: trail.take() }
         };
         let submitted = match op {
-            Ok(op) => self.engine.submit(op, waiter, Now::real),
+            Ok(op) => self.engine.submit(op, waiter, &RealClock),
             Err(error) => Submitted::Done(Err(error)),
         };
         match &submitted {

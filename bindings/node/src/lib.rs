@@ -14,8 +14,8 @@ use napi::bindgen_prelude::{ClassInstance, Float64Array, Function, Unknown};
 use napi::{Env, JsString};
 use napi_derive::napi;
 use rediswall::bindings::{
-    Backend, Client, Engine, Event, Failure, Gate, HEADER_NAMES, Id, Input, JSON, Link, Now, Op, Query,
-    Shared, Trail,
+    Backend, Client, Clock, Engine, Event, Failure, Gate, HEADER_NAMES, Id, Input, JSON, Link, Now, Op,
+    Query, RealClock, Shared, Trail,
 };
 use rediswall::{DEFAULT_TIERS, Error, Source};
 
@@ -202,7 +202,7 @@ impl Core {
 
     /// Moves the engine on, and writes the rows that come of it.
     fn turn(&self, step: impl FnOnce(&mut Engine<driver::Waiter>, Now)) {
-        let (mut driver, now) = (self.driver.borrow_mut(), Now::real());
+        let (mut driver, now) = (self.driver.borrow_mut(), RealClock.now());
         driver.receive(now);
         step(&mut driver.engine, now);
         driver.write_rows(now);

@@ -74,7 +74,7 @@ impl<'a> Ask<'a> {
         Self { cost, ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     fn resolve_tier(&self, shared: &Shared) -> Result<Option<TierRef>, Error> {
         match self.tier {
             None | Some(TierChoice::Named("")) => Ok(None),

@@ -160,14 +160,18 @@ impl fmt::Debug for Builder {
 }
 
 impl Hooks {
-    #[inline]
+    #[inline(always)]
     pub fn announce(&self, shared: &Shared) {
         if shared.has_events() {
-            shared.take_events().iter().for_each(|event| self.announce_one(event, &shared.settings.name));
+            self.announce_all(shared);
         }
     }
 
     #[cold]
+    fn announce_all(&self, shared: &Shared) {
+        shared.take_events().iter().for_each(|event| self.announce_one(event, &shared.settings.name));
+    }
+
     fn announce_one(&self, event: &Event, limiter: &str) {
         match event {
             Event::CircuitOpen(circuit) => {

@@ -53,12 +53,14 @@
 mod address;
 mod ask;
 mod builder;
+mod clock;
 mod config;
 mod decision;
 mod engine;
 mod error;
 mod event;
 mod http;
+mod id;
 mod key;
 #[cfg(feature = "redis")]
 mod limiter;
@@ -96,13 +98,14 @@ pub use strategy::Strategy;
 /// What the Node and Python packages are built on. It may change in any release.
 #[doc(hidden)]
 pub mod bindings {
+    pub use crate::clock::{Clock, Now, RealClock};
     pub use crate::config::input::{Casing, Input, Literal, Shape, Text};
     pub use crate::config::settings::{Backend, Client};
     pub use crate::decision::{Outcome, Verdict};
-    pub use crate::engine::{Alarm, Call, Engine, Failure, Now, Submitted};
+    pub use crate::engine::{Alarm, Call, Engine, Failure, Submitted};
     pub use crate::event::Event;
     pub use crate::http::{Gate, HEADER_NAMES, JSON, Reply, Trail};
-    pub use crate::key::Id;
+    pub use crate::id::Id;
     #[cfg(feature = "redis")]
     pub use crate::net::{driver::Courier, driver::Driver, link::Link, start_runtime};
     pub use crate::op::{Op, Query};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::builder::Hooks;
-use crate::engine::unix_ms;
+use crate::clock::{Clock, RealClock};
 use crate::event::Circuit;
 use crate::op::{Op, Query};
 use crate::shared::Shared;
@@ -48,15 +48,16 @@ impl MemoryLimiter {
     }
 
     #[inline(always)]
-    fn run(&self, op: Op) -> Option<Decision> {
+    fn run<T>(&self, op: Op, finish: impl FnOnce(Option<Decision>) -> T) -> T {
         let (shared, hooks) = &*self.0;
-        let decision = shared.decide(op, unix_ms());
+        let answer = shared.decide(op, RealClock.local_ms(), finish);
         hooks.announce(shared);
-        decision
+        answer
     }
 
+    #[inline(always)]
     fn query(&self, query: Query, ask: Ask<'_>) -> Result<Decision, Error> {
-        self.run(ask.query(query, self.shared())?).ok_or(Error::Closed)
+        self.run(ask.query(query, self.shared())?, |decision| decision.ok_or(Error::Closed))
     }
 
     /// Spends the cost if it fits.
@@ -90,19 +91,19 @@ impl MemoryLimiter {
 
     /// Gives back what a check or charge spent: once, and only as far as it still counts.
     pub fn refund(&self, decision: &Decision) -> Result<(), Error> {
-        self.shared().refund(decision)?.map(|op| self.run(op));
+        self.shared().refund(decision)?.into_iter().for_each(|op| self.run(op, drop));
         Ok(())
     }
 
     /// Denies every check for `id` for at least `duration`.
     pub fn block(&self, id: &(impl AsRef<[u8]> + ?Sized), duration: Duration) -> Result<(), Error> {
-        self.run(Ask::new(id).block(duration, self.shared())?);
+        self.run(Ask::new(id).block(duration, self.shared())?, drop);
         Ok(())
     }
 
     /// Lifts any block and forgets usage: in the tier asked for, or else in all of them.
     pub fn reset<'a>(&self, ask: impl Into<Ask<'a>>) -> Result<(), Error> {
-        self.run(ask.into().reset(self.shared())?);
+        self.run(ask.into().reset(self.shared())?, drop);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::config::policy::Policy;
-use crate::key::Id;
+use crate::id::Id;
 use crate::local::Debt;
 use crate::strategy::Spot;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::Error;
 use crate::config::policy::{Policy, Rule};
 use crate::decision::{Decision, Source};
-use crate::key::Id;
+use crate::id::Id;
 use crate::op::{Action, Mark, Op, Refund, TierRef};
 use crate::shared::Shared;
 

@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use compact_str::ToCompactString;
 
 use crate::Error;
+use crate::clock::RealClock;
 use crate::config::input::{Casing, Input, Shape, must_be, whole_number};
 use crate::config::policy::{MAX_SPAN_MS, MAX_UNITS, Policy};
 use crate::config::settings::{Backend, Client, Settings};
 use crate::decision::{Decision, Source};
 use crate::event::{Event, Outbox, Problem};
-use crate::key::Id;
+use crate::id::Id;
 use crate::local::{Ledger, Ruling, Turn};
 use crate::op::{Action, Op, Query, Refund, TierRef};
 use crate::strategy::Script;
@@ -39,7 +40,10 @@ impl Shared {
 
     pub(crate) fn new(settings: impl Into<Arc<Settings>>) -> Self {
         static ISSUED: AtomicU32 = AtomicU32::new(0);
-        let settings = settings.into();
+        let settings: Arc<Settings> = settings.into();
+        if matches!(settings.backend, Backend::Memory) {
+            RealClock::prepare();
+        }
         Self {
             ledger: (settings.kind.ledger)(settings.max_local_keys),
             settings,
@@ -75,7 +79,7 @@ impl Shared {
         self.settings.casing
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn policy<'a>(&'a self, tier: &'a TierRef) -> &'a Policy {
         match tier {
             TierRef::Named(index) => &self.settings.tiers[*index],
@@ -83,7 +87,7 @@ impl Shared {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn text_id(text: &[u8]) -> Result<Id, Error> {
         if text.is_empty() {
             return Err(Self::bad_id(&Shape::Text(text.into())));
@@ -191,28 +195,37 @@ impl Shared {
         Ok(Some(Op { action: Action::Refund(refund.into()), ..op.clone() }))
     }
 
-    /// `None` unless the operation is a query.
     #[inline(always)]
-    pub(crate) fn decision(&self, op: Op, ruling: Ruling, source: Source) -> Option<Decision> {
+    pub(crate) fn decision(&self, op: Op, ruling: Ruling, source: Source) -> Decision {
         let label = self.policy(&op.tier).label.clone();
-        op.is_query().then(|| Decision {
-            op,
-            ruling,
-            label,
-            source,
-            issuer: self.issuer,
-            refunded: AtomicBool::new(false),
-        })
+        Decision { op, ruling, label, source, issuer: self.issuer, refunded: AtomicBool::new(false) }
     }
 
-    /// Carries out an operation in this process, at unix time `now`.
+    /// Carries out an operation in this process, at unix time `now`. Only a query has a decision.
+    ///
+    /// `finish` wraps it for the caller. Moving a finished decision takes as long as making it, and this way
+    /// the commonest is made in its final place.
     #[inline(always)]
-    pub fn decide(&self, op: Op, now: u64) -> Option<Decision> {
-        let (owed, mut ruling) = (!self.is_memory(), Ruling::default());
-        self.ledger
-            .apply(&mut Turn { op: &op, policy: self.policy(&op.tier), now, epoch: 0, owed }, &mut ruling);
+    pub fn decide<T>(&self, op: Op, now: u64, finish: impl FnOnce(Option<Decision>) -> T) -> T {
+        let policy = self.policy(&op.tier);
+        if op.is_check()
+            && self.is_memory()
+            && let Some(admission) = self.ledger.admit(&op.id, policy, op.cost, now)
+        {
+            let ruling = admission.ruling(policy, now);
+            return finish(Some(self.decision(op, ruling, Source::Memory)));
+        }
+        finish(self.decide_anything(op, now))
+    }
+
+    #[inline(never)]
+    fn decide_anything(&self, op: Op, now: u64) -> Option<Decision> {
+        let (policy, mut ruling) = (self.policy(&op.tier), Ruling::default());
+        let (owed, source) =
+            if self.is_memory() { (false, Source::Memory) } else { (true, Source::Fallback) };
+        self.ledger.apply(&mut Turn { op: &op, policy, now, epoch: 0, owed }, &mut ruling);
         self.notice_evictions(now);
-        self.decision(op, ruling, if owed { Source::Fallback } else { Source::Memory })
+        op.is_query().then(|| self.decision(op, ruling, source))
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use smallvec::{SmallVec, smallvec};
 
 use crate::config::policy::Policy;
-use crate::key::Id;
+use crate::id::Id;
 use crate::local::Debt;
 use crate::op::{Action, Op, TierRef};
 

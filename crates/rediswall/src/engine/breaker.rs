@@ -1,6 +1,6 @@
 //! The circuit breaker.
 
-use super::time::Now;
+use crate::clock::Now;
 use crate::config::settings::Settings;
 use crate::event::{Circuit, CircuitState};
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::decision::Verdict;
-use crate::key::Id;
+use crate::id::Id;
 use crate::op::Op;
 
 /// Denials in a row before any is repeated, which keeps the cache away from ordinary traffic.

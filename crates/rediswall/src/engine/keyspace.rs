@@ -5,7 +5,7 @@
 //! call, are each found again by a call of their own.
 
 use super::batch::Step;
-use crate::key::Id;
+use crate::id::Id;
 use crate::op::{Action, Query};
 
 const WITNESSES: u8 = 64;

@@ -26,10 +26,10 @@ use self::keyspace::Keyspace;
 pub use self::receive::Failure;
 use self::shard::Shard;
 use self::time::Awake;
-pub use self::time::{Now, unix_ms};
 use self::topology::Topology;
 pub use self::wire::Call;
 use crate::Error;
+use crate::clock::{Clock, Now};
 use crate::config::settings::Backend;
 use crate::decision::{Outcome, Source};
 use crate::event::{Circuit, CircuitState};
@@ -121,19 +121,19 @@ impl<W> Engine<W> {
         }
     }
 
-    /// `waiter` and `clock` are called only if they are needed, which for the clock is seldom.
+    /// `waiter` is called only if the operation has to wait.
     #[inline]
-    pub fn submit(&mut self, op: Op, waiter: impl FnOnce() -> W, clock: impl Fn() -> Now) -> Submitted {
+    pub fn submit(&mut self, op: Op, waiter: impl FnOnce() -> W, clock: &impl Clock) -> Submitted {
         if self.closed {
             return Submitted::Done(Err(Error::Closed));
         }
         if self.shared.is_memory() {
-            return Submitted::Done(Ok(self.shared.decide(op, clock().unix_ms)));
+            return self.shared.decide(op, clock.local_ms(), |decision| Submitted::Done(Ok(decision)));
         }
-        if let Some(verdict) = self.flood.recall(&op, || clock().steady_us) {
+        if let Some(verdict) = self.flood.recall(&op, || clock.steady_us()) {
             self.counts.decided(self.shared.policy(&op.tier).row, Source::Cache, false);
             let ruling = Ruling { verdict, ..Ruling::default() };
-            return Submitted::Done(Ok(self.shared.decision(op, ruling, Source::Cache)));
+            return Submitted::Done(Ok(Some(self.shared.decision(op, ruling, Source::Cache))));
         }
         if self.waiting >= MAX_WAITING {
             self.counts.refused += 1;
@@ -143,7 +143,7 @@ impl<W> Engine<W> {
         let shard = &mut self.shards[index];
         let is_local = matches!(&op.action, Action::Refund(refund) if refund.local);
         if is_local || shard.breaker.state() != CircuitState::Closed {
-            let now = clock();
+            let now = clock.now();
             if is_local || !shard.breaker.take_seat(now) {
                 return Submitted::Done(self.fall_back(op, index, now));
             }
@@ -151,11 +151,15 @@ impl<W> Engine<W> {
         self.sequence += 1;
         self.waiting += 1;
         shard.queue.push_back(Waiting { op, waiter: waiter(), serial: self.sequence, attempts: 0 });
-        // A caller that has been asking one at a time would gain nothing by waiting for company.
-        let is_lone = self.waiting == 1 && self.company == 1;
         // Sending half of the usual crowd early lets Redis work while the rest are still asking.
         let is_half = shard.queue.len() == self.company.div_ceil(2).clamp(SMALLEST_HALF, BATCH_SIZE);
-        Submitted::Queued { batch_ready: is_lone || is_half }
+        Submitted::Queued { batch_ready: is_half || self.is_lone() }
+    }
+
+    /// Whether the caller has been asking one at a time, and so would gain nothing by waiting for company.
+    #[inline]
+    pub fn is_lone(&self) -> bool {
+        self.waiting == 1 && self.company == 1
     }
 
     fn fall_back(&mut self, op: Op, index: usize, now: Now) -> Outcome {
@@ -171,7 +175,7 @@ impl<W> Engine<W> {
         if shard.ready && !op.is_peek() {
             shard.sweep.ids.push(op.id.clone());
         }
-        Ok(self.shared.decide(op, shard.clock.read(now, 0)))
+        self.shared.decide(op, shard.clock.read(now, 0), Ok)
     }
 
     fn answer_locally(&mut self, Waiting { op, waiter, .. }: Waiting<W>, now: Now) {

@@ -5,8 +5,9 @@ use super::batch::{Step, Waiting};
 use super::flood;
 use super::keyspace::Keyspace;
 use super::shard::{Flight, Purpose};
-use super::time::{Now, RedisClock};
+use super::time::RedisClock;
 use super::wire::{self, Status};
+use crate::clock::Now;
 use crate::decision::Source;
 use crate::event::{CircuitState, Event, Problem};
 use crate::local::Turn;
@@ -131,7 +132,7 @@ impl<W> Engine<W> {
         for (step, epoch) in flight.steps.into_iter().zip(flight.seed + 1..) {
             if let Some(rest) = reply.strip_prefix(wire::FOREIGN) {
                 reply = rest;
-                let key = format!("{}{{{}}}", self.shared.settings.keys.counters, step.op.id.as_str());
+                let key = format!("{}{{{:?}}}", self.shared.settings.keys.counters, step.op.id);
                 let message = format!("the key {key} holds a value that rediswall did not write; delete it");
                 self.fail_step(step, Problem::new("FOREIGN_VALUE", message), now);
                 continue;
@@ -162,7 +163,8 @@ impl<W> Engine<W> {
                     self.counts.decided(row, Source::Redis, ruling.verdict.allowed);
                 }
                 self.waiting -= 1;
-                self.answers.push_back((waiter, Ok(self.shared.decision(op, ruling, Source::Redis))));
+                let decision = op.is_query().then(|| self.shared.decision(op, ruling, Source::Redis));
+                self.answers.push_back((waiter, Ok(decision)));
             }
         }
         self.shared.notice_evictions(now.unix_ms);

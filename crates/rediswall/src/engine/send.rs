@@ -3,9 +3,10 @@
 use super::Engine;
 use super::batch::{self, BATCH_SIZE, Step};
 use super::shard::{Flight, Purpose, Shard};
-use super::time::{Now, RedisClock};
+use super::time::RedisClock;
 use super::topology::REFRESH_US;
 use super::wire::{self, Call, Header};
+use crate::clock::Now;
 use crate::event::CircuitState;
 use crate::op::Action;
 

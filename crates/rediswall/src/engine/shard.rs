@@ -6,7 +6,7 @@ use super::batch::{Step, Waiting};
 use super::breaker::Breaker;
 use super::time::{Awake, RedisClock};
 use crate::event::CircuitState;
-use crate::key::Id;
+use crate::id::Id;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {

@@ -1,28 +1,6 @@
-//! The three clocks that the engine keeps apart: the process's, Redis's, and time spent awake.
+//! The clocks that the engine keeps apart from the process's: time spent awake, and Redis's.
 
-use std::sync::LazyLock;
-use std::time::{Instant, SystemTime};
-
-/// One moment, as a driver passes it in.
-#[derive(Clone, Copy, Debug)]
-pub struct Now {
-    /// Microseconds on a clock that never steps.
-    pub steady_us: u64,
-    pub unix_ms: u64,
-}
-
-impl Now {
-    pub fn real() -> Self {
-        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        Self { steady_us: START.elapsed().as_micros() as u64, unix_ms: unix_ms() }
-    }
-}
-
-#[inline]
-pub fn unix_ms() -> u64 {
-    let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    since.as_secs() * 1000 + u64::from(since.subsec_millis())
-}
+use crate::clock::Now;
 
 /// Measures Redis's silence. While anything is outstanding the engine asks to be woken every
 /// `tick_us`, so a much longer gap means that this process was stalled, and is not held against Redis.

@@ -3,7 +3,8 @@
 
 use super::Engine;
 use super::shard::Shard;
-use crate::key::{Id, SLOTS};
+use crate::id::Id;
+use crate::key::SLOTS;
 
 /// Before the slots are known, probes go out under this many tags, so that some find a live primary.
 const FIRST_PROBES: usize = 12;

@@ -52,15 +52,18 @@ pub(super) enum Status {
 }
 
 pub(super) fn keys<W>(stem: &str, steps: &[Step<W>]) -> String {
-    let mut keys = String::with_capacity(steps.len() * (stem.len() + 24));
-    let mut next = 0;
+    let (mut keys, mut next) = (Vec::with_capacity(steps.len() * (stem.len() + 26)), 0);
     for step in steps {
         if step.key == next {
-            keys.extend([if next == 0 { "" } else { "\n" }, stem, "{", step.op.id.as_str(), "}"]);
+            keys.extend_from_slice(stem.as_bytes());
+            keys.push(b'{');
+            step.op.id.with_bytes(|id| keys.extend_from_slice(id));
+            keys.extend_from_slice(b"}\n");
             next += 1;
         }
     }
-    keys
+    keys.pop();
+    String::from_utf8(keys).unwrap_or_default()
 }
 
 /// A header, the rules of each tier, and then the steps. Equal queries on consecutive keys are written once.

@@ -21,7 +21,7 @@ use crate::config::input::{Fields, Input, Shape, must_be, whole_number};
 use crate::config::settings::{Client, Settings};
 use crate::decision::Decision;
 use crate::event::Event;
-use crate::key::Id;
+use crate::id::Id;
 use crate::shared::Shared;
 
 const OPTIONS: [&str; 3] = ["headers", "ipv6_subnet", "shadow"];

@@ -18,7 +18,7 @@ use super::layer::Config;
 use super::{Gate, HEADER_NAMES, JSON, Reply, Trail};
 use crate::builder::shield;
 use crate::config::input::{Literal, Shape};
-use crate::key::Id;
+use crate::id::Id;
 use crate::op::Query;
 use crate::{Decision, Error, address};
 

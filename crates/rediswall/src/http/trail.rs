@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::config::policy::Policy;
 use crate::decision::Decision;
-use crate::key::Id;
+use crate::id::Id;
 use crate::op::{Op, TierRef};
 use crate::shared::Shared;
 

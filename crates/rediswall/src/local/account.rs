@@ -52,6 +52,26 @@ pub(crate) struct Ruling {
     pub marks: Marks,
 }
 
+/// What a plain admission's [`Ruling`] has that its tier does not tell.
+#[derive(Clone, Copy)]
+pub(crate) struct Admission {
+    remaining: u64,
+    reset_at: u64,
+    delay: u64,
+    mark: Mark,
+}
+
+impl Admission {
+    #[inline(always)]
+    pub fn ruling(self, policy: &Policy, at: u64) -> Ruling {
+        let (Self { remaining, reset_at, delay, mark }, Rule { limit, window, .. }) =
+            (self, &*policy.rules[0]);
+        let (limit, window) = (*limit, *window);
+        let verdict = Verdict { allowed: true, limit, window, remaining, reset_at, retry_at: 0, delay, at };
+        Ruling { verdict, marks: Marks::from_buf([mark]) }
+    }
+}
+
 #[inline(always)]
 fn standing(meter: &impl Meter, rule: &Rule, now: u64) -> Verdict {
     Verdict {
@@ -130,7 +150,12 @@ impl<M: Meter> Account<M> {
     #[inline]
     pub fn apply(&mut self, turn: &Turn<'_>, ruling: &mut Ruling) {
         match &turn.op.action {
-            Action::Ask(Query::Check) if self.admit_plainly(turn, ruling) => {}
+            Action::Ask(Query::Check) if !turn.owed => {
+                match self.admit_plainly(turn.policy, turn.op.cost, turn.now) {
+                    Some(admission) => *ruling = admission.ruling(turn.policy, turn.now),
+                    None => self.ask(Query::Check, turn, ruling),
+                }
+            }
             Action::Ask(query) => self.ask(*query, turn, ruling),
             Action::Block => self.block(turn.op.cost, turn),
             Action::Reset { all } => self.reset(*all, turn),
@@ -145,24 +170,19 @@ impl<M: Meter> Account<M> {
     }
 
     /// Nearly every check passes the one limit that last wrote to the account. That needs none of the
-    /// searching in `ask`, which takes over if this returns false.
+    /// searching in `ask`, which takes over if this does nothing.
     #[inline(always)]
-    fn admit_plainly(&mut self, &Turn { op, policy, now, owed, .. }: &Turn<'_>, ruling: &mut Ruling) -> bool {
-        let ([rule], [counter]) = (&policy.rules[..], &mut self.counters[..]) else { return false };
-        let is_plain = counter.rule == *rule && !owed && policy.paid == 0 && op.cost > 0;
-        let (is_live, meter) = (counter.is_live(now), &mut counter.meter);
-        if !(is_plain
-            && is_live
-            && self.blocked_until <= now
-            && meter.room(rule, op.cost, now) >= op.cost as i64)
-        {
-            return false;
+    pub fn admit_plainly(&mut self, policy: &Policy, cost: u64, now: u64) -> Option<Admission> {
+        let ([rule], [counter]) = (&policy.rules[..], &mut self.counters[..]) else { return None };
+        let is_plain = (Arc::ptr_eq(&counter.rule, rule) || counter.rule == *rule) && policy.paid == 0;
+        let (is_open, meter) = (counter.is_live(now) && self.blocked_until <= now, &mut counter.meter);
+        if !(is_plain && is_open && cost > 0 && meter.room(rule, cost, now) >= cost as i64) {
+            return None;
         }
         let delay = meter.delay(rule, now);
-        ruling.marks =
-            Marks::from_buf([Mark { epoch: counter.epoch, spot: meter.spend(rule, op.cost, now) }]);
-        ruling.verdict = Verdict { allowed: true, delay, ..standing(meter, rule, now) };
-        true
+        let mark = Mark { epoch: counter.epoch, spot: meter.spend(rule, cost, now) };
+        let Verdict { remaining, reset_at, .. } = standing(meter, rule, now);
+        Some(Admission { remaining, reset_at, delay, mark })
     }
 
     fn ask(&mut self, query: Query, turn: &Turn<'_>, ruling: &mut Ruling) {

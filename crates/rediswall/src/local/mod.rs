@@ -8,14 +8,14 @@ mod partition;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use indexmap::map::RawEntryApiV1;
 use parking_lot::{Mutex, MutexGuard};
 
 use self::account::Account;
-pub(crate) use self::account::{Ruling, Turn};
+pub(crate) use self::account::{Admission, Ruling, Turn};
 pub(crate) use self::mirror::{CounterDebt, Debt, Freshness};
 use self::partition::Partition;
-use crate::key::Id;
+use crate::config::policy::Policy;
+use crate::id::Id;
 use crate::strategy::Meter;
 
 /// Growth and eviction handle one partition at a time, so this bounds the pause that a check can meet.
@@ -31,6 +31,9 @@ pub(crate) struct Seen {
 
 /// A [`Store`] of any strategy.
 pub(crate) trait Ledger: Send + Sync {
+    /// Admits a check that is owed to no Redis, if that is a plain matter. Otherwise it does nothing.
+    fn admit(&self, id: &Id, policy: &Policy, cost: u64, now: u64) -> Option<Admission>;
+
     /// Carries out an operation here. The store picks the epoch.
     fn apply(&self, turn: &mut Turn<'_>, ruling: &mut Ruling);
 
@@ -81,7 +84,7 @@ impl<M: Meter> Store<M> {
         let hasher = ahash::RandomState::new();
         let count = max_keys.div_ceil(PARTITION_SIZE).next_power_of_two();
         Self {
-            partitions: (0..count).map(|_| Padded(Mutex::new(Partition::new(hasher.clone())))).collect(),
+            partitions: (0..count).map(|_| Padded(Mutex::new(Partition::new()))).collect(),
             hasher,
             max_keys,
             capacity: max_keys / count + 6 * (max_keys / count).isqrt(),
@@ -96,7 +99,7 @@ impl<M: Meter> Store<M> {
         let hash = self.hasher.hash_one(id);
         // The table uses the hash's lowest and highest bits.
         let partition = self.partitions[(hash >> 32) as usize & (self.partitions.len() - 1)].0.lock();
-        let index = partition.accounts.raw_entry_v1().index_from_hash(hash, |key| key == id);
+        let index = partition.position(hash, id);
         (partition, index)
     }
 
@@ -111,7 +114,7 @@ impl<M: Meter> Store<M> {
             self.len.0.fetch_sub(before - partition.accounts.len(), Relaxed);
             self.evictions.fetch_add(evicted as u64, Relaxed);
         }
-        partition.accounts.insert(id.clone(), account);
+        partition.push(id.clone(), account, &self.hasher);
     }
 
     /// Runs `change` on the account of `id`, which is kept only if something comes of it.
@@ -125,7 +128,7 @@ impl<M: Meter> Store<M> {
     ) -> T {
         let mut fresh = None;
         let result = change(match index {
-            Some(index) => &mut partition.accounts[index],
+            Some(index) => &mut partition.accounts[index].1,
             None => fresh.insert(Account::new(synced)),
         });
         if let Some(account) = fresh {
@@ -136,6 +139,15 @@ impl<M: Meter> Store<M> {
 }
 
 impl<M: Meter> Ledger for Store<M> {
+    fn admit(&self, id: &Id, policy: &Policy, cost: u64, now: u64) -> Option<Admission> {
+        let (mut partition, index) = self.find(id);
+        let account = &mut partition.accounts[index?].1;
+        let admission = account.admit_plainly(policy, cost, now)?;
+        account.denials = 0;
+        partition.count(policy.row, true);
+        Some(admission)
+    }
+
     fn apply(&self, turn: &mut Turn<'_>, ruling: &mut Ruling) {
         let (mut partition, index) = self.find(&turn.op.id);
         partition.epoch = partition.epoch.wrapping_add(1);
@@ -185,14 +197,14 @@ impl<M: Meter> Ledger for Store<M> {
 
     fn take_debt(&self, id: &Id, freshness: Freshness, now: u64) -> Option<Debt> {
         let (mut partition, index) = self.find(id);
-        let account = Some(&mut partition.accounts[index?]).filter(|it| it.synced < freshness.failed_in)?;
+        let account = Some(&mut partition.accounts[index?].1).filter(|it| it.synced < freshness.failed_in)?;
         account.synced = freshness.current;
         account.take_debt(now)
     }
 
     fn return_debt(&self, id: &Id, debt: &Debt, now: u64) {
         match self.find(id) {
-            (mut partition, Some(index)) => partition.accounts[index].return_debt(debt, now),
+            (mut partition, Some(index)) => partition.accounts[index].1.return_debt(debt, now),
             (mut partition, None) => {
                 let mut account = Account::new(0);
                 account.return_debt(debt, now);

@@ -1,10 +1,10 @@
 //! One lock's worth of accounts, and which of them go when space runs out.
 
-use indexmap::IndexMap;
+use hashbrown::HashTable;
 use smallvec::SmallVec;
 
 use super::account::Account;
-use crate::key::Id;
+use crate::id::Id;
 use crate::strategy::Meter;
 
 const SMALL: usize = 192;
@@ -16,22 +16,41 @@ pub(super) struct Partition<M> {
     pub tally: SmallVec<[[u64; 2]; 2]>,
     /// The epoch for the next counter.
     pub epoch: u32,
-    pub accounts: IndexMap<Id, Account<M>, ahash::RandomState>,
+    /// Dense, since a table with the accounts in it would be up to half holes.
+    pub accounts: Vec<(Id, Account<M>)>,
+    /// Positions in `accounts`.
+    index: HashTable<u16>,
     /// The size at which expired accounts are next cleared out.
     purge_at: usize,
 }
 
 impl<M: Meter> Partition<M> {
-    pub fn new(hasher: ahash::RandomState) -> Self {
+    pub fn new() -> Self {
         Self {
-            accounts: IndexMap::with_hasher(hasher),
+            accounts: Vec::new(),
+            index: HashTable::new(),
             tally: SmallVec::new(),
             epoch: fastrand::u32(..),
             purge_at: 0,
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn position(&self, hash: u64, id: &Id) -> Option<usize> {
+        self.index.find(hash, |&position| self.accounts[usize::from(position)].0 == *id).map(|&it| it.into())
+    }
+
+    /// Adds an account that it does not have, after [`make_room`](Self::make_room).
+    pub fn push(&mut self, id: Id, account: Account<M>, hasher: &ahash::RandomState) {
+        self.accounts.push((id, account));
+        // If others have gone, the index is empty and is now made again.
+        let hash_at = |&position: &u16| hasher.hash_one(&self.accounts[usize::from(position)].0);
+        for position in self.index.len() as u16..self.accounts.len() as u16 {
+            self.index.insert_unique(hash_at(&position), position, hash_at);
+        }
+    }
+
+    #[inline(always)]
     pub fn count(&mut self, row: usize, allowed: bool) {
         if row >= self.tally.len() {
             self.tally.resize(row + 1, [0; 2]);
@@ -39,7 +58,7 @@ impl<M: Meter> Partition<M> {
         self.tally[row][usize::from(allowed)] += 1;
     }
 
-    /// Prepares for one more account, which must replace others if the store is `full`, or if this
+    /// Must be followed by [`push`](Self::push). Prepares for that account, which must replace others if the store is `full`, or if this
     /// partition has reached its `capacity`. Returns how many evicted accounts still had usage.
     ///
     /// A scan comes only after the partition has grown or turned over by a fixed share, so its cost per
@@ -50,31 +69,37 @@ impl<M: Meter> Partition<M> {
         if !full && before < self.purge_at {
             return 0;
         }
-        self.accounts.retain(|_, account| account.matters(now));
+        self.accounts.retain(|(_, account)| account.matters(now));
         let len = self.accounts.len();
         self.purge_at = len + len / 8 + 4;
         if len >= SMALL {
             // All at once: growing in steps would leave the heap a third holes, and pages cost nothing
             // until they are touched.
             self.accounts.reserve_exact(capacity - len);
-            // Turnover leaves tombstones, for which the index would otherwise stay doubled.
-            self.accounts.shrink_to(capacity);
-        } else if len < SMALL / 4 {
+        } else if len < SMALL / 4 && self.accounts.capacity() > SMALL {
             self.accounts.shrink_to(SMALL);
+            self.index = HashTable::new();
         }
         let wanted = if full { before.div_ceil(32).saturating_sub(before - len) } else { 0 };
+        if wanted > 0 || len < before {
+            self.index.clear();
+        }
         if wanted > 0 { self.evict(wanted, now) } else { 0 }
     }
 
     fn evict(&mut self, count: usize, now: u64) -> usize {
-        let mut ranked: Vec<_> =
-            self.accounts.values().map(|it| worth(it, now)).zip(0..self.accounts.len()).collect();
+        let mut ranked: Vec<_> = self
+            .accounts
+            .iter()
+            .map(|(_, account)| worth(account, now))
+            .zip(0..self.accounts.len())
+            .collect();
         ranked.select_nth_unstable(count - 1);
         ranked.truncate(count);
         // From the back, so that each removal leaves the other indices as they were.
         ranked.sort_unstable_by_key(|&(_, index)| std::cmp::Reverse(index));
         for &(_, index) in &ranked {
-            self.accounts.swap_remove_index(index);
+            self.accounts.swap_remove(index);
         }
         ranked.iter().filter(|((exhausted, _, held, _), _)| *exhausted || *held > 0).count()
     }

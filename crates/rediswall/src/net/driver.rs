@@ -10,12 +10,14 @@ use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until};
 
 use super::link::Link;
+use crate::clock::{Clock, RealClock};
 use crate::config::settings::Backend;
 use crate::decision::Outcome;
-use crate::engine::{Engine, Now, Submitted, unix_ms};
+use crate::engine::{Engine, Submitted};
 use crate::op::Op;
 use crate::shared::Shared;
 use crate::{Error, Stats};
@@ -70,11 +72,13 @@ impl<C: Courier> Driver<C> {
     #[inline]
     pub fn submit(&self, op: Op, waiter: impl FnOnce() -> C::Waiter) -> Submitted {
         if !self.shared.is_memory() {
-            return self.engine.lock().submit(op, waiter, Now::real);
+            return self.engine.lock().submit(op, waiter, &RealClock);
         }
         // The store has locks of its own, so threads need not meet at the engine's.
-        let is_closed = self.closed.load(Ordering::Relaxed);
-        Submitted::Done(if is_closed { Err(Error::Closed) } else { Ok(self.shared.decide(op, unix_ms())) })
+        if self.closed.load(Ordering::Relaxed) {
+            return Submitted::Done(Err(Error::Closed));
+        }
+        self.shared.decide(op, RealClock.local_ms(), |decision| Submitted::Done(Ok(decision)))
     }
 
     /// Wakes the task, which is started on `runtime` if it is not running.
@@ -119,15 +123,18 @@ async fn run<C: Courier>(running: Running<C>) {
     let Backend::Url(target) = driver.shared.backend() else { return };
     let link = Link::new(target, &driver.shared);
     let mut flights = FuturesUnordered::new();
-    let (mut replies, mut answers) = (Vec::<(u64, Result<Vec<u8>, _>)>::new(), VecDeque::new());
+    let (mut replies, mut answers) = (VecDeque::<(u64, Result<Vec<u8>, _>)>::new(), VecDeque::new());
     let mut timer = std::pin::pin!(sleep_until(Instant::now()));
     let (mut is_armed, mut has_rung) = (false, true);
     // An earlier task may have gone down with calls in flight.
-    driver.engine.lock().abandon_calls(Now::real());
+    driver.engine.lock().abandon_calls(RealClock.now());
     loop {
         let is_finished = {
-            let (mut engine, now) = (driver.engine.lock(), Now::real());
-            for (id, result) in replies.drain(..) {
+            let (mut engine, now) = (driver.engine.lock(), RealClock.now());
+            // A Cluster's many small replies are taken together, and a large one alone.
+            while (has_rung || engine.answers.len() < CROWD)
+                && let Some((id, result)) = replies.pop_front()
+            {
                 engine.reply(id, result.as_deref().map_err(Clone::clone), now);
             }
             if std::mem::take(&mut has_rung) {
@@ -143,6 +150,9 @@ async fn run<C: Courier>(running: Running<C>) {
             }
             engine.is_finished()
         };
+        // Polling sends the new calls. If they waited for the next, batches would travel in a convoy, and
+        // Redis and this process would take turns instead of working at once.
+        replies.extend(arrived(&mut flights));
         let is_crowd = answers.len() >= CROWD;
         if !answers.is_empty() || driver.shared.has_events() {
             driver.courier.deliver(&driver.shared, answers.drain(..));
@@ -152,7 +162,7 @@ async fn run<C: Courier>(running: Running<C>) {
         }
         if is_crowd {
             // Those tasks ask again before the next reply is read, so Redis is not left idle meanwhile.
-            tokio::task::yield_now().await;
+            yield_now().await;
             continue;
         }
         tokio::select! {
@@ -160,17 +170,21 @@ async fn run<C: Courier>(running: Running<C>) {
             () = &mut timer, if is_armed => {
                 (is_armed, has_rung) = (false, true);
                 // After a stall, the connection's task must get to read before anything is called late.
-                tokio::task::yield_now().await;
+                yield_now().await;
             }
-            Some(reply) = flights.next() => replies.push(reply),
-            // Other tasks that are ready get to add their checks to the batch.
-            () = driver.wake.notified() => tokio::task::yield_now().await,
+            () = std::future::ready(()), if !replies.is_empty() => {}
+            Some(reply) = flights.next() => replies.push_back(reply),
+            () = driver.wake.notified() => {
+                // Other tasks that are ready get to add their checks to the batch.
+                if !driver.engine.lock().is_lone() {
+                    yield_now().await;
+                }
+            }
         }
-        // A Cluster's many small replies are taken together, and a large one alone.
-        let is_large =
-            replies.iter().any(|(_, reply)| reply.as_ref().is_ok_and(|reply| reply.len() > 16 * CROWD));
-        if has_rung || !is_large {
-            replies.extend(std::iter::from_fn(|| flights.next().now_or_never().flatten()));
-        }
+        replies.extend(arrived(&mut flights));
     }
+}
+
+fn arrived<F: Future>(flights: &mut FuturesUnordered<F>) -> impl Iterator<Item = F::Output> {
+    std::iter::from_fn(|| flights.next().now_or_never().flatten())
 }

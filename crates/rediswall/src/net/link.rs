@@ -81,13 +81,14 @@ impl Link {
     }
 
     fn command(&self, call: &Call) -> Cmd {
-        let count = call.keys.split('\n').count();
+        let keys = || call.keys.as_bytes().split(|&byte| byte == b'\n');
+        let count = keys().count();
         let mut command = Cmd::with_capacity(count + 4, call.keys.len() + call.argument.len() + 64);
         match call.needs_source {
             true => command.arg("EVAL").arg(&self.script.source),
             false => command.arg("EVALSHA").arg(&self.script.sha),
         };
-        call.keys.split('\n').fold(command.arg(count), Cmd::arg).arg(&call.argument);
+        keys().fold(command.arg(count), Cmd::arg).arg(&call.argument);
         command
     }
 

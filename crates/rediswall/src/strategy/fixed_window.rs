@@ -11,6 +11,7 @@ pub(crate) struct Count {
 }
 
 impl Count {
+    #[inline(always)]
     fn at(self, window: u64, now: u64) -> Self {
         if now >= self.start + window { Self { start: now - now % window, used: 0 } } else { self }
     }
@@ -27,14 +28,17 @@ impl Meter for Count {
         read(reply, [6, 6]).map(|[start, used]| Self { start, used })
     }
 
+    #[inline(always)]
     fn expires_at(&self, window: u64) -> u64 {
         self.start + window
     }
 
+    #[inline(always)]
     fn room(&self, rule: &Rule, _cost: u64, now: u64) -> i64 {
         rule.limit as i64 - self.held(rule, now) as i64
     }
 
+    #[inline(always)]
     fn held(&self, rule: &Rule, now: u64) -> u64 {
         self.at(rule.window, now).used
     }
@@ -43,10 +47,12 @@ impl Meter for Count {
         self.reset_at(rule, now)
     }
 
+    #[inline(always)]
     fn reset_at(&self, rule: &Rule, now: u64) -> u64 {
         self.at(rule.window, now).expires_at(rule.window)
     }
 
+    #[inline(always)]
     fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot {
         *self = self.at(rule.window, now);
         self.used = (self.used + units).min(MAX_USED);

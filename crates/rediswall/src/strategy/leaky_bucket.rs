@@ -13,6 +13,7 @@ pub(crate) struct Queue {
 
 impl Queue {
     /// The wait for the next free slot, in milliseconds times the limit.
+    #[inline(always)]
     fn backlog(&self, rule: &Rule, now: u64) -> u128 {
         match self.free.checked_sub(now) {
             None => 0,
@@ -22,6 +23,7 @@ impl Queue {
         }
     }
 
+    #[inline(always)]
     fn set(&mut self, rule: &Rule, backlog: u128, now: u64) {
         let backlog = backlog.min(product(HORIZON, rule.limit));
         let whole = (backlog / u128::from(rule.limit)) as u64;
@@ -41,10 +43,12 @@ impl Meter for Queue {
         read(reply, [6, 5, 5]).map(|[free, part, per]| Self { free, part, per })
     }
 
+    #[inline(always)]
     fn expires_at(&self, _window: u64) -> u64 {
         self.free + 1
     }
 
+    #[inline(always)]
     fn room(&self, rule: &Rule, cost: u64, now: u64) -> i64 {
         let slots = rule.burst as i64 - self.held(rule, now) as i64;
         if cost == 0 {
@@ -57,6 +61,7 @@ impl Meter for Queue {
         }
     }
 
+    #[inline(always)]
     fn held(&self, rule: &Rule, now: u64) -> u64 {
         div_ceil(self.backlog(rule, now), rule.window)
     }
@@ -69,15 +74,18 @@ impl Meter for Queue {
         now + div_ceil(self.backlog(rule, now) - longest, rule.limit)
     }
 
+    #[inline(always)]
     fn reset_at(&self, _rule: &Rule, now: u64) -> u64 {
         now.max(self.free + u64::from(self.part > 0))
     }
 
     /// A request leaves in the millisecond that holds its slot.
+    #[inline(always)]
     fn delay(&self, rule: &Rule, now: u64) -> u64 {
         (self.free + u64::from(self.part > 0 && self.per != rule.limit)).saturating_sub(now)
     }
 
+    #[inline(always)]
     fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot {
         if rule.limit > 0 {
             self.set(rule, self.backlog(rule, now) + product(units, rule.window), now);

@@ -141,7 +141,7 @@ pub(crate) fn read<const N: usize>(reply: &mut &[u8], widths: [usize; N]) -> Opt
 }
 
 /// `a / b` rounded up, for quotients that may pass any real time or count.
-#[inline]
+#[inline(always)]
 fn div_ceil(a: u128, b: u64) -> u64 {
     // A 128-bit division is a library call, and ordinary limits never need it.
     match u64::try_from(a) {

@@ -2,9 +2,7 @@
 
 use std::collections::VecDeque;
 
-use bytes::Buf;
-
-use super::{MAX_USED, Meter, Shaping, Spot};
+use super::{MAX_USED, Meter, Shaping, Spot, read};
 use crate::config::policy::Rule;
 
 /// A write-back describes a log in at most this many pieces.
@@ -29,6 +27,7 @@ struct Entry {
 }
 
 impl Log {
+    #[inline(always)]
     fn top(&self) -> u64 {
         self.ends.map_or(self.gone, |(_, last)| last.total)
     }
@@ -38,12 +37,14 @@ impl Log {
         self.ends = self.entries.front().copied().zip(self.entries.back().copied());
     }
 
+    #[inline(always)]
     fn total_before(&self, index: usize) -> u64 {
         index.checked_sub(1).map_or(self.gone, |index| self.entries[index].total)
     }
 
     /// How many leading entries satisfy `passed`. That is nearly always none, which is worth
     /// finding out without touching the middle of a long log.
+    #[inline(always)]
     fn leading(&self, passed: impl Fn(&Entry) -> bool) -> usize {
         if self.ends.is_some_and(|(first, _)| passed(&first)) {
             self.entries.partition_point(passed)
@@ -52,11 +53,13 @@ impl Log {
         }
     }
 
+    #[inline(always)]
     fn expired(&self, window: u64, now: u64) -> usize {
         self.leading(|entry| entry.time + window <= now.max(self.newest))
     }
 
     /// When the oldest `units` that still count will have left.
+    #[inline(always)]
     fn leaves_at(&self, units: u64, window: u64, now: u64) -> u64 {
         let target = self.total_before(self.expired(window, now)) + units;
         let entry = match self.leading(|entry| entry.total < target) {
@@ -66,6 +69,7 @@ impl Log {
         entry.map_or(now, |entry| entry.time + window)
     }
 
+    #[inline(always)]
     fn advance(&mut self, window: u64, now: u64) {
         let expired = self.expired(window, now);
         if expired > 0 {
@@ -103,11 +107,8 @@ impl Meter for Log {
 
     /// The script sends a summary, which becomes a log of three entries that gives the same answers.
     fn decode(reply: &mut &[u8], _window: u64) -> Option<Self> {
-        let mut numbers = [0; 6];
-        for number in &mut numbers {
-            *number = reply.try_get_f64_le().ok()? as u64 % (1 << 48);
-        }
-        let [gone, used, oldest, short, frees, newest] = numbers;
+        let [gone, used, oldest, newest, is_short] = read(reply, [6, 6, 6, 6, 1])?;
+        let [short, frees] = if is_short == 1 { read(reply, [6, 6])? } else { [1, oldest] };
         let mut log = Self { entries: VecDeque::new(), ends: None, gone, newest };
         for (units, time) in [(1, oldest), (short, frees), (used, newest)] {
             log.reach(gone + units.min(used), time);
@@ -115,14 +116,17 @@ impl Meter for Log {
         Some(log)
     }
 
+    #[inline(always)]
     fn expires_at(&self, window: u64) -> u64 {
         self.newest + window
     }
 
+    #[inline(always)]
     fn room(&self, rule: &Rule, _cost: u64, now: u64) -> i64 {
         rule.limit as i64 - self.held(rule, now) as i64
     }
 
+    #[inline(always)]
     fn held(&self, rule: &Rule, now: u64) -> u64 {
         self.top() - self.total_before(self.expired(rule.window, now))
     }
@@ -131,10 +135,12 @@ impl Meter for Log {
         self.leaves_at(self.held(rule, now) + cost - rule.limit, rule.window, now)
     }
 
+    #[inline(always)]
     fn reset_at(&self, rule: &Rule, now: u64) -> u64 {
         self.leaves_at(1, rule.window, now)
     }
 
+    #[inline(always)]
     fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot {
         self.advance(rule.window, now);
         if self.gone > 1 << 62 {

@@ -12,10 +12,12 @@ pub(crate) struct Pair {
 }
 
 impl Pair {
+    #[inline(always)]
     fn start(&self, window: u64) -> u64 {
         self.time - self.time % window
     }
 
+    #[inline(always)]
     fn at(self, window: u64, now: u64) -> Self {
         let time = now.max(self.time);
         match time - self.start(window) {
@@ -37,16 +39,19 @@ impl Meter for Pair {
         read(reply, [6, 6, 6]).map(|[time, current, previous]| Self { time, current, previous })
     }
 
+    #[inline(always)]
     fn expires_at(&self, window: u64) -> u64 {
         self.start(window) + 2 * window
     }
 
+    #[inline(always)]
     fn room(&self, rule: &Rule, _cost: u64, now: u64) -> i64 {
         let Self { time, current, previous } = self.at(rule.window, now);
         let weighted = div_ceil(product(previous, rule.window - time % rule.window), rule.window);
         rule.limit as i64 - (current + weighted) as i64
     }
 
+    #[inline(always)]
     fn held(&self, rule: &Rule, now: u64) -> u64 {
         let state = self.at(rule.window, now);
         state.current + state.previous
@@ -63,10 +68,12 @@ impl Meter for Pair {
         gone - (product(allowance, rule.window) / u128::from(fading)) as u64
     }
 
+    #[inline(always)]
     fn reset_at(&self, rule: &Rule, now: u64) -> u64 {
         self.at(rule.window, now).start(rule.window) + rule.window
     }
 
+    #[inline(always)]
     fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot {
         *self = self.at(rule.window, now);
         self.current = (self.current + units).min(MAX_USED);

@@ -17,7 +17,7 @@ pub(crate) struct Bucket {
 }
 
 impl Bucket {
-    #[inline]
+    #[inline(always)]
     fn usage_at(&self, rule: &Rule, now: u64) -> u128 {
         if now >= self.expires_at(rule.window) {
             return 0;
@@ -25,7 +25,7 @@ impl Bucket {
         { self.usage }.saturating_sub(product(now.saturating_sub(self.time), rule.limit))
     }
 
-    #[inline]
+    #[inline(always)]
     fn set(&mut self, rule: &Rule, usage: u128, now: u64) {
         let mut hold = 0;
         while product(rule.slowest, rule.window) << hold < usage {
@@ -35,7 +35,7 @@ impl Bucket {
     }
 
     /// When usage will have fallen to `level` tokens.
-    #[inline]
+    #[inline(always)]
     fn drained_to(&self, level: u64, rule: &Rule, now: u64) -> u64 {
         match self.usage_at(rule, now).saturating_sub(product(level, rule.window)) {
             0 => now,
@@ -58,17 +58,17 @@ impl Meter for Bucket {
         Some(Self { usage: product(used, window) + u128::from(part), time, hold: hold.min(63) as u8 })
     }
 
-    #[inline]
+    #[inline(always)]
     fn expires_at(&self, window: u64) -> u64 {
         self.time + window.saturating_mul(1 << self.hold).min(HORIZON)
     }
 
-    #[inline]
+    #[inline(always)]
     fn room(&self, rule: &Rule, _cost: u64, now: u64) -> i64 {
         rule.burst as i64 - self.held(rule, now) as i64
     }
 
-    #[inline]
+    #[inline(always)]
     fn held(&self, rule: &Rule, now: u64) -> u64 {
         div_ceil(self.usage_at(rule, now), rule.window)
     }
@@ -77,12 +77,12 @@ impl Meter for Bucket {
         self.drained_to(rule.burst - cost, rule, now)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reset_at(&self, rule: &Rule, now: u64) -> u64 {
         self.drained_to(0, rule, now)
     }
 
-    #[inline]
+    #[inline(always)]
     fn spend(&mut self, rule: &Rule, units: u64, now: u64) -> Spot {
         let usage = self.usage_at(rule, now) + product(units, rule.window);
         self.set(rule, usage.min(product(MAX_USED, rule.window)), now);

@@ -109,7 +109,7 @@ impl Rig {
     /// Returns a ticket for `outcome`.
     pub fn submit(&mut self, op: Op) -> usize {
         let (ticket, now) = (self.outcomes.len(), self.now);
-        self.outcomes.push(match self.engine.submit(op, || ticket, || now) {
+        self.outcomes.push(match self.engine.submit(op, || ticket, &now) {
             Submitted::Done(outcome) => Some(outcome),
             Submitted::Queued { .. } => None,
         });
