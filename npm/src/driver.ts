@@ -2,7 +2,7 @@
 
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 import { type Transport, transportFor } from "./clients";
-import { addon, type Core, type Ticket, translated } from "./native";
+import { addon, type Core, type Entries, type RowText, type Ticket, translated } from "./native";
 import { Reporter } from "./reporter";
 import type { Stub } from "./result";
 import { Row, Rows } from "./rows";
@@ -21,6 +21,7 @@ function capture(resolve: Stub["resolve"], reject: Stub["reject"]): void {
 
 export class Driver {
   readonly core: Core;
+  readonly entries: Entries;
   readonly reporter: Reporter;
   readonly #rows: Rows;
   readonly #transport: Transport | undefined;
@@ -36,6 +37,7 @@ export class Driver {
     const numbers = new Float64Array(4096);
     this.#transport = transportFor((config as LimiterConfig | undefined)?.redis);
     this.core = translated(() => new addon.Core(config, this.#transport?.cluster, middleware, numbers, this.#flush));
+    this.entries = this.core.entries();
     this.reporter = new Reporter(config);
     this.#rows = new Rows(this.core, numbers);
     this.#script = this.core.script();
@@ -92,8 +94,7 @@ export class Driver {
 
   readonly #flush = (): void => {
     this.#noticeReconnect();
-    this.core.flush();
-    this.#read();
+    this.#read(this.entries.flush());
   };
 
   // Timers run before sockets are read. After a stall the replies must come in first.
@@ -119,10 +120,10 @@ export class Driver {
     return pending;
   }
 
-  #read(): void {
+  #read(text?: RowText): void {
     const rows = this.#rows;
     let hasEvents = false;
-    rows.rewind();
+    rows.rewind(text);
     for (let row: Row; (row = rows.whole()) !== Row.End;) {
       switch (row) {
         case Row.Done:
@@ -151,8 +152,7 @@ export class Driver {
           hasEvents = true;
           break;
         case Row.More:
-          this.core.flush();
-          rows.rewind();
+          rows.rewind(this.entries.flush());
       }
     }
     // Last, since a callback may use the limiter and so overwrite the rows.
@@ -170,7 +170,7 @@ export class Driver {
       reply = this.#transport!.send(
         needsSource ? "eval" : "evalsha",
         needsSource ? source : sha,
-        keys.split("\n"),
+        keys.includes("\n") ? keys.split("\n") : [keys],
         argument,
       );
     } catch (error) {
@@ -179,8 +179,7 @@ export class Driver {
     reply.then(
       (value) => {
         this.#noticeReconnect();
-        this.core.reply(id, Buffer.isBuffer(value) ? value : Buffer.alloc(0));
-        this.#read();
+        this.#read(this.entries.reply(id, Buffer.isBuffer(value) ? value : Buffer.alloc(0)));
       },
       (error: unknown) => {
         // Only the message: ioredis hangs the failed command on its errors, and that may be AUTH.

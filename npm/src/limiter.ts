@@ -38,9 +38,9 @@ export class NativeLimiter implements Limiter {
 
   constructor(driver: Driver) {
     this.#driver = driver;
-    this.#check = driver.core.asker("check");
-    this.#peek = driver.core.asker("peek");
-    this.#charge = driver.core.asker("charge");
+    this.#check = driver.entries.check;
+    this.#peek = driver.entries.peek;
+    this.#charge = driver.entries.charge;
     setMaxListeners(0, this.#closing.signal);
   }
 

@@ -14,22 +14,29 @@ export interface Notice {
   detail: string;
 }
 
-export interface Core {
-  asker(query: "check" | "peek" | "charge"): Asker;
-  admit(
+/** The text of the rows that have just been written, if they have any. */
+export type RowText = string | null;
+
+/** What is called for every check or batch. */
+export interface Entries extends Record<"check" | "peek" | "charge", Asker> {
+  admit: (
     chosen: unknown,
     tier: unknown,
     cost: unknown,
     address: unknown,
     forwardedFor: unknown,
     trail: number[] | undefined,
-  ): Ticket;
+  ) => Ticket;
+  flush: () => RowText;
+  reply: (id: number, reply: Uint8Array) => RowText;
+}
+
+export interface Core {
+  entries(): Entries;
   refund(chosen: unknown, address: unknown, receipt: number[]): Ticket;
   block(id: unknown, durationMs: unknown): Ticket;
   reset(id: unknown, tier: unknown): Ticket;
-  flush(): void;
   tick(): void;
-  reply(id: number, reply: Uint8Array): void;
   fail(id: number, message: string): void;
   close(): void;
   reconnected(): void;

@@ -1,7 +1,7 @@
 // Reads the rows that bindings/node/src/rows.rs writes.
 
 import { RedisWallError, RedisWallUnavailableError } from "./errors";
-import { constants, type Core } from "./native";
+import { constants, type Core, type RowText } from "./native";
 import { type Admission, Result, type Stub } from "./result";
 
 export const enum Row {
@@ -24,8 +24,8 @@ export class Rows {
   readonly #numbers: Float64Array;
   readonly #tiers: string[];
   #at = 0;
-  /** Fetched when a row first needs it, which most never do. */
-  #text: string | undefined;
+  /** Unless it came with the rows, fetched when one first needs it. */
+  #text: RowText = null;
   #textAt = 0;
 
   constructor(core: Core, numbers: Float64Array) {
@@ -34,9 +34,9 @@ export class Rows {
     this.#tiers = core.tierNames();
   }
 
-  rewind(): void {
+  rewind(text: RowText = null): void {
     this.#at = this.#textAt = 0;
-    this.#text = undefined;
+    this.#text = text;
   }
 
   number(): number {

@@ -149,7 +149,10 @@ export interface CheckOptions extends TierOptions {
 }
 
 export interface WaitOptions extends CheckOptions {
-  /** Ends the wait, which then rejects with the signal's reason and has spent nothing. */
+  /**
+   * Ends the wait, which then rejects with the signal's reason. A slot that it holds in a leaky bucket is refunded,
+   * which frees it unless a later one has been reserved.
+   */
   signal?: AbortSignal | undefined;
 }
 

@@ -62,7 +62,7 @@ export class Wall<Request> {
       throw asError(thrown);
     }
     const trail = Result.stubOf(framework.getResult(req))?.trail;
-    const ticket = driver.core.admit(id, tier, cost, address, framework.forwardedFor(req), trail);
+    const ticket = driver.entries.admit(id, tier, cost, address, framework.forwardedFor(req), trail);
     const admission = await driver.answer<Admission>(ticket, id, address);
     const { result } = admission;
     if (result) {

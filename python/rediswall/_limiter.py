@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._errors import RedisWallError
-from ._native import Core, RateLimitResult
+from ._native import BlockingQueries, Core, RateLimitResult
 from ._port import current_port
 from ._reporter import Reporter
 from ._types import Identifier, LimiterOptions, Stats, TierChoice
@@ -34,30 +34,20 @@ class _Base:
         return stats
 
 
-class Limiter(_Base):
+class Limiter(_Base, BlockingQueries):
     """A blocking limiter. It releases the GIL while it waits, and threads may share it."""
 
-    def check(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
-        """Spends the cost if it fits. A denial is a result, not an exception."""
-        result: RateLimitResult = self._core.check(identifier, tier, cost, None)
-        return result
-
-    def peek(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
-        """Says what a check would find, and spends nothing."""
-        result: RateLimitResult = self._core.peek(identifier, tier, cost, None)
-        return result
-
-    def charge(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
-        """Records the cost whether it fits or not. The result says whether it did."""
-        result: RateLimitResult = self._core.charge(identifier, tier, cost, None)
-        return result
+    def __init__(self, **options: Unpack[LimiterOptions]) -> None:
+        super().__init__(**options)
+        self._attach(self._core)
 
     def wait(
         self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1, timeout: float = math.inf
     ) -> RateLimitResult:
         """Returns once the cost has been spent and the caller may go. Raises if it can never fit.
 
-        If that would take more than `timeout` seconds, it raises `TimeoutError` and spends nothing.
+        If that would take more than `timeout` seconds, it raises `TimeoutError`. A slot in a leaky bucket
+        is then refunded, which frees it unless a later one has been reserved.
         """
         deadline = time.monotonic() + timeout
         while True:

@@ -1,12 +1,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, final
 
-from typing_extensions import Self
+from typing_extensions import Self, disjoint_base
+
+from ._types import Identifier, TierChoice
 
 __all__ = [
     "DEFAULT_TIERS",
     "JSON_TYPE",
     "VERSION",
+    "BlockingQueries",
     "Core",
     "Mailbox",
     "RateLimitResult",
@@ -80,6 +83,17 @@ class Core:
     def announce(self) -> None: ...
     def stats(self) -> str: ...
     def close(self) -> None: ...
+
+@disjoint_base
+class BlockingQueries:
+    def __new__(cls, *args: object, **options: object) -> Self: ...
+    def _attach(self, core: Core) -> None: ...
+    def check(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
+        """Spends the cost if it fits. A denial is a result, not an exception."""
+    def peek(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
+        """Says what a check would find, and spends nothing."""
+    def charge(self, identifier: Identifier, *, tier: TierChoice = None, cost: int = 1) -> RateLimitResult:
+        """Records the cost whether it fits or not. The result says whether it did."""
 
 def identify_address(address: object, ipv6_subnet: object) -> str: ...
 def prometheus(cores: Sequence[Core]) -> str: ...

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rediswall::Error;
-use rediswall::bindings::{Engine, Gate, Now, Op, Outcome, RealClock, Shared, Submitted, Trail};
+use rediswall::bindings::{Clock, Engine, Gate, Now, Op, Outcome, RealClock, Shared, Submitted, Trail};
 
 use crate::connection::Connection;
 use crate::rows::Rows;
@@ -42,7 +42,7 @@ impl Tickets {
 
 impl Driver {
     /// Zero if the answer is in the rows. Otherwise its ticket, negated if a flush is due at once.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, op: Result<Op, Error>, mut trail: Option<Trail>) -> i32 {
         let mut ticket = 0;
         let waiter = || {
@@ -78,15 +78,20 @@ impl Driver {
         }
     }
 
-    /// Gives the engine whatever has come in on the limiter's own connection.
-    pub fn receive(&mut self, now: Now) {
+    /// Moves the engine on, after giving it whatever has come in on the limiter's own connection, and
+    /// writes the rows that come of it.
+    #[inline]
+    pub fn turn(&mut self, step: impl FnOnce(&mut Engine<Waiter>, Now)) {
+        let now = RealClock.now();
         for (id, result) in self.connection.iter().flat_map(|connection| connection.arrivals.try_iter()) {
             self.engine.reply(id, result.as_deref().map_err(Clone::clone), now);
         }
+        step(&mut self.engine, now);
+        self.write_rows(now);
     }
 
     /// Calls go first, so that Redis works while JavaScript handles the answers.
-    pub fn write_rows(&mut self, now: Now) {
+    fn write_rows(&mut self, now: Now) {
         if let Some(connection) = &self.connection {
             self.engine.calls.drain(..).for_each(|call| connection.send(call));
         }

@@ -2,37 +2,42 @@
 
 use napi::bindgen_prelude::{Array, FromNapiValue, JsObjectValue, Object, Unknown};
 use napi::{JsValue, ValueType, sys};
-use rediswall::bindings::{Casing, Input, Shape, Text};
+use rediswall::Error;
+use rediswall::bindings::{Casing, Id, Input, Shape, Shared, Text};
 
 #[derive(Clone, Copy)]
 pub struct Js<'env>(pub Unknown<'env>);
 
 impl Js<'_> {
-    /// Copies a string. Identifiers are short, so the first try is one call into a buffer on the stack.
-    fn text(&self) -> Option<Text> {
-        let value = self.0.value();
-        let copy = |text: &mut Text| {
-            let mut written = 0;
-            // SAFETY: the handles are live for this call, and Node writes at most `text.len()` bytes.
-            let status = unsafe {
-                sys::napi_get_value_string_utf8(
-                    value.env,
-                    value.value,
-                    text.as_mut_ptr().cast(),
-                    text.len(),
-                    &mut written,
-                )
-            };
-            // Node stops short of a character that does not fit, and adds a terminator.
-            let is_whole = written + 5 <= text.len();
-            text.truncate(written);
-            (status == sys::Status::napi_ok).then_some(is_whole)
+    /// Copies as much of a string as fits. Gives its length, or `None` if it is no string or may be cut short.
+    #[inline(always)]
+    fn copy_text(&self, into: &mut [u8]) -> Option<usize> {
+        let (value, start, mut written) = (self.0.value(), into.as_mut_ptr().cast(), 0);
+        // SAFETY: the handles are live for this call, and Node writes at most `into.len()` bytes.
+        let status = unsafe {
+            sys::napi_get_value_string_utf8(value.env, value.value, start, into.len(), &mut written)
         };
-        let mut text = Text::from_buf([0; 64]);
-        if !copy(&mut text)? {
-            text.resize(self.0.coerce_to_string().ok()?.utf8_len().ok()? + 5, 0);
-            copy(&mut text)?;
+        // Node stops short of a character that does not fit, and adds a terminator.
+        (status == sys::Status::napi_ok && written + 5 <= into.len()).then_some(written)
+    }
+
+    /// Nearly every identifier is short ASCII text, which takes one call into a buffer on the stack.
+    #[inline(always)]
+    pub fn id(&self) -> Result<Id, Error> {
+        let mut buffer = [0; 64];
+        match self.copy_text(&mut buffer) {
+            Some(length) if buffer[..length].is_ascii() => Shared::text_id(&buffer[..length]),
+            _ => Shared::id(&self.shape()),
         }
+    }
+
+    fn text(&self) -> Option<Text> {
+        let mut text = Text::from_buf([0; 64]);
+        let length = self.copy_text(&mut text).or_else(|| {
+            text.resize(self.0.coerce_to_string().ok()?.utf8_len().ok()? + 5, 0);
+            self.copy_text(&mut text)
+        })?;
+        text.truncate(length);
         if !text.is_ascii() && text.windows(3).any(|bytes| bytes == "\u{fffd}".as_bytes()) {
             return self.text_with_surrogates();
         }
@@ -61,7 +66,7 @@ impl Js<'_> {
     }
 
     /// Empty unless the value is an array of numbers.
-    pub fn numbers(&self) -> impl Iterator<Item = u64> {
+    pub fn numbers(&self) -> impl Iterator<Item = u64> + use<> {
         let numbers = self.0.is_array().unwrap_or(false).then(|| self.cast::<Vec<f64>>()).flatten();
         numbers.into_iter().flatten().map(|number| number as u64)
     }

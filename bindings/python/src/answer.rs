@@ -2,7 +2,8 @@
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyBytes};
 use rediswall::bindings::{self, Gate, HEADER_NAMES, Outcome, Reply, Shared};
 use rediswall::{Decision, Error};
 
@@ -121,18 +122,13 @@ impl Answer {
             Self::Plain(Err(error)) => Err(exception(py, &error)),
             Self::Http(reply, trail, decision) => {
                 let bytes = |text: &str| PyBytes::new(py, text.as_bytes());
-                let headers = reply
-                    .headers
-                    .iter()
-                    .map(|it| (bytes(&HEADER_NAMES[it.name].to_ascii_lowercase()), bytes(&it.value)));
+                static NAMES: PyOnceLock<[Py<PyBytes>; HEADER_NAMES.len()]> = PyOnceLock::new();
+                let names = NAMES
+                    .get_or_init(py, || HEADER_NAMES.map(|name| bytes(&name.to_ascii_lowercase()).unbind()));
+                let headers =
+                    reply.headers.iter().map(|it| (&names[it.name], bytes(&it.value))).into_py_dict(py)?;
                 let refusal = reply.refusal.as_ref().map(|refusal| (refusal.status, bytes(&refusal.body)));
-                (
-                    decision.map(RateLimitResult),
-                    headers.collect::<Vec<_>>(),
-                    refusal,
-                    reply.delay_ms,
-                    Trail(trail),
-                )
+                (decision.map(RateLimitResult), headers, refusal, reply.delay_ms, Trail(trail))
                     .into_py_any(py)
             }
         }

@@ -2,23 +2,26 @@
 //! `python/rediswall/_native.pyi` declares what it exports.
 
 mod answer;
+mod blocking;
 mod mailbox;
 mod process;
 mod running;
 mod value;
 
 use pyo3::prelude::*;
-use pyo3::{PyTraverseError, PyVisit};
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 use rediswall::Error;
 use rediswall::bindings::{self, Client, Event, Gate, Input, Op, Query, Shared, Submitted};
 use tokio::sync::oneshot;
 
 use crate::answer::{Answer, RateLimitResult, Trail, exception};
+use crate::blocking::BlockingQueries;
 use crate::mailbox::{Mailbox, Recipient, Waiter};
 use crate::process::PerProcess;
 use crate::value::Value;
 
 type Any<'py> = Bound<'py, PyAny>;
+type Maybe<'py> = Option<Any<'py>>;
 
 /// A mailbox and a ticket, for a caller that will not block. Its operation then returns `...` if it has
 /// been queued, and waits for a `flush`.
@@ -60,6 +63,12 @@ impl Core {
                 Waiter { recipient, trail: trail.take() }
             };
             let answer = match (driver.submit(op, waiter), receiver) {
+                // The commonest answer, without the moves that a detour through `Answer` takes.
+                (Submitted::Done(Ok(Some(decision))), _)
+                    if trail.is_none() && !driver.shared.has_events() =>
+                {
+                    return RateLimitResult(decision).into_py_any(py);
+                }
                 (Submitted::Done(outcome), _) => {
                     Answer::new(outcome, trail, driver.courier.gate.as_deref(), &driver.shared)
                 }
@@ -80,18 +89,17 @@ impl Core {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn ask(
         &self,
         query: Query,
         id: Any<'_>,
-        tier: Any<'_>,
-        cost: Any<'_>,
+        tier: Maybe<'_>,
+        cost: Maybe<'_>,
         post: Post<'_>,
     ) -> PyResult<Py<PyAny>> {
-        let py = id.py();
-        let op = Shared::id(&Value(id).shape())
-            .and_then(|id| self.shared().query(query, id, Some(&Value(tier)), Some(&Value(cost))));
+        let (py, tier, cost) = (id.py(), tier.map(Value), cost.map(Value));
+        let op = Value(id).id().and_then(|id| self.shared().query(query, id, tier.as_ref(), cost.as_ref()));
         self.run(py, op, None, post)
     }
 }
@@ -110,15 +118,15 @@ impl Core {
         Ok(Self { drivers: PerProcess::new(shared, gate), listener })
     }
 
-    fn check(&self, id: Any<'_>, tier: Any<'_>, cost: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+    fn check(&self, id: Any<'_>, tier: Maybe<'_>, cost: Maybe<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
         self.ask(Query::Check, id, tier, cost, post)
     }
 
-    fn peek(&self, id: Any<'_>, tier: Any<'_>, cost: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+    fn peek(&self, id: Any<'_>, tier: Maybe<'_>, cost: Maybe<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
         self.ask(Query::Peek, id, tier, cost, post)
     }
 
-    fn charge(&self, id: Any<'_>, tier: Any<'_>, cost: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
+    fn charge(&self, id: Any<'_>, tier: Maybe<'_>, cost: Maybe<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
         self.ask(Query::Charge, id, tier, cost, post)
     }
 
@@ -156,22 +164,12 @@ impl Core {
 
     fn block(&self, id: Any<'_>, duration_ms: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
         let py = id.py();
-        self.run(
-            py,
-            Shared::id(&Value(id).shape()).and_then(|id| self.shared().block(id, &Value(duration_ms))),
-            None,
-            post,
-        )
+        self.run(py, Value(id).id().and_then(|id| self.shared().block(id, &Value(duration_ms))), None, post)
     }
 
     fn reset(&self, id: Any<'_>, tier: Any<'_>, post: Post<'_>) -> PyResult<Py<PyAny>> {
         let py = id.py();
-        self.run(
-            py,
-            Shared::id(&Value(id).shape()).and_then(|id| self.shared().reset(id, Some(&Value(tier)))),
-            None,
-            post,
-        )
+        self.run(py, Value(id).id().and_then(|id| self.shared().reset(id, Some(&Value(tier)))), None, post)
     }
 
     fn flush(&self) -> PyResult<()> {
@@ -232,6 +230,7 @@ fn prometheus(cores: Vec<Bound<'_, Core>>) -> String {
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     process::watch_forks();
+    module.add_class::<BlockingQueries>()?;
     module.add_class::<Core>()?;
     module.add_class::<Mailbox>()?;
     module.add_class::<RateLimitResult>()?;

@@ -2,18 +2,27 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyFloat, PyInt, PyList, PyMapping, PyString, PyTuple};
-use rediswall::bindings::{Casing, Input, Shape};
+use rediswall::Error;
+use rediswall::bindings::{Casing, Id, Input, Shape, Shared, Text};
 
 pub struct Value<'py>(pub Bound<'py, PyAny>);
 
 impl Value<'_> {
+    #[inline(always)]
+    pub fn id(&self) -> Result<Id, Error> {
+        match self.0.cast_exact::<PyString>().map(|text| text.to_str()) {
+            Ok(Ok(text)) => Shared::text_id(text.as_bytes()),
+            _ => Shared::id(&self.shape()),
+        }
+    }
+
     fn read(&self) -> PyResult<Shape> {
         let value = &self.0;
         Ok(if value.is_none() {
             Shape::Missing
         } else if let Ok(text) = value.cast::<PyString>() {
             match text.to_str() {
-                Ok(text) => Shape::Text(text.as_bytes().into()),
+                Ok(text) => Shape::Text(Text::from_slice(text.as_bytes())),
                 Err(_) => Self(text.call_method1("encode", ("utf-8", "surrogatepass"))?).read()?,
             }
         } else if let Ok(flag) = value.cast::<PyBool>() {
@@ -26,7 +35,7 @@ impl Value<'_> {
         } else if let Ok(number) = value.cast::<PyFloat>() {
             Shape::Number(number.value())
         } else if let Ok(bytes) = value.cast::<PyBytes>() {
-            Shape::Text(bytes.as_bytes().into())
+            Shape::Text(Text::from_slice(bytes.as_bytes()))
         } else if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {
             Shape::List
         } else if value.is_callable() {

@@ -88,7 +88,7 @@ impl Shared {
     }
 
     #[inline(always)]
-    pub(crate) fn text_id(text: &[u8]) -> Result<Id, Error> {
+    pub fn text_id(text: &[u8]) -> Result<Id, Error> {
         if text.is_empty() {
             return Err(Self::bad_id(&Shape::Text(text.into())));
         }
@@ -150,7 +150,7 @@ impl Shared {
         Op { id, tier: tier.unwrap_or(TierRef::Named(self.settings.default_tier)), cost, action }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn query<I: Input>(
         &self,
         query: Query,
@@ -159,7 +159,7 @@ impl Shared {
         cost: Option<&I>,
     ) -> Result<Op, Error> {
         let cost = cost.map_or(Ok(1), |cost| Self::cost(&cost.shape()))?;
-        Ok(self.op(Action::Ask(query), id, self.tier(tier)?, cost))
+        Ok(self.op(Action::Ask(query), id, if tier.is_some() { self.tier(tier)? } else { None }, cost))
     }
 
     pub fn block(&self, id: Id, duration_ms: &impl Input) -> Result<Op, Error> {

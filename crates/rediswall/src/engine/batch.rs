@@ -62,16 +62,23 @@ impl<W> Step<W> {
     }
 }
 
+/// Finds the latest step for each identifier in a batch.
+#[derive(Default)]
+pub(super) struct Gathering {
+    latest: hashbrown::HashTable<usize>,
+    hasher: ahash::RandomState,
+}
+
 /// Takes a batch from the front of `queue`. Operations on one key keep their order, and follow the
 /// write-back of any debt that `debt_of` finds for it.
 pub(super) fn gather<W>(
     queue: &mut VecDeque<Waiting<W>>,
-    hasher: &ahash::RandomState,
+    Gathering { latest, hasher }: &mut Gathering,
     mut debt_of: impl FnMut(&Id) -> Option<Debt>,
 ) -> Vec<Step<W>> {
     let size = queue.len().min(BATCH_SIZE);
     let mut steps = Vec::<Step<W>>::with_capacity(size);
-    let mut latest = hashbrown::HashTable::<usize>::with_capacity(size);
+    latest.clear();
     for Waiting { op, waiter, serial, attempts } in queue.drain(..size) {
         let hash = hasher.hash_one(&op.id);
         let key = match latest.find_mut(hash, |&index| steps[index].op.id == op.id) {

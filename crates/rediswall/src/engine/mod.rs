@@ -20,7 +20,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::batch::{BATCH_SIZE, Waiting};
+use self::batch::{BATCH_SIZE, Gathering, Waiting};
 use self::flood::FloodCache;
 use self::keyspace::Keyspace;
 pub use self::receive::Failure;
@@ -84,8 +84,10 @@ pub struct Engine<W> {
     sequence: u64,
     sender: u64,
     rng: fastrand::Rng,
-    hasher: ahash::RandomState,
+    gathering: Gathering,
     counts: Counts,
+    /// Kept for its allocation.
+    rulings: Vec<Ruling>,
 }
 
 impl<W> Engine<W> {
@@ -115,14 +117,15 @@ impl<W> Engine<W> {
             sequence: 0,
             sender: rng.u64(..1 << 48),
             rng,
-            hasher: ahash::RandomState::new(),
+            gathering: Gathering::default(),
             counts: Counts::new(&shared),
+            rulings: Vec::new(),
             shared,
         }
     }
 
     /// `waiter` is called only if the operation has to wait.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, op: Op, waiter: impl FnOnce() -> W, clock: &impl Clock) -> Submitted {
         if self.closed {
             return Submitted::Done(Err(Error::Closed));

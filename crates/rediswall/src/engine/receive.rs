@@ -128,7 +128,7 @@ impl<W> Engine<W> {
             shard.backoff_us = 0;
             shard.causes.drain(..).for_each(|cause| self.shared.outbox.forget(cause));
         }
-        let mut rulings = Vec::new();
+        let mut rulings = std::mem::take(&mut self.rulings);
         for (step, epoch) in flight.steps.into_iter().zip(flight.seed + 1..) {
             if let Some(rest) = reply.strip_prefix(wire::FOREIGN) {
                 reply = rest;
@@ -167,6 +167,7 @@ impl<W> Engine<W> {
                 self.answers.push_back((waiter, Ok(decision)));
             }
         }
+        self.rulings = rulings;
         self.shared.notice_evictions(now.unix_ms);
     }
 

@@ -80,7 +80,7 @@ impl<W> Engine<W> {
             let (restoring, time) = (shard.sweep.is_running(), shard.clock.read(now, 0));
             let debt_of =
                 |id: &_| restoring.then(|| self.shared.ledger.take_debt(id, freshness, time)).flatten();
-            let steps = batch::gather(&mut shard.queue, &self.hasher, debt_of);
+            let steps = batch::gather(&mut shard.queue, &mut self.gathering, debt_of);
             shard.returned = shard.returned.saturating_sub(BATCH_SIZE);
             self.dispatch(index, steps, now);
             if self.cluster && now.steady_us > self.topology.checked_us + REFRESH_US {

@@ -69,15 +69,11 @@ pub(super) fn keys<W>(stem: &str, steps: &[Step<W>]) -> String {
 /// A header, the rules of each tier, and then the steps. Equal queries on consecutive keys are written once.
 pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -> String {
     let mut out = Vec::with_capacity(256);
-    out.extend([u8::from(header.asks_time), header.asks_slots.into()]);
-    put_numbers(&mut out, [header.seed.into(), header.sender, header.callers_time, header.deadline]);
-
     let runs = steps.chunk_by(|step, next| {
         next.key == step.key + 1 && next.count() == step.count() && next.op.asks_as(&step.op)
     });
     // Each policy, and where its rules start.
     let (mut tiers, mut steps_at) = (SmallVec::<[(&Policy, usize); 4]>::new(), HEADER_SIZE + 1);
-    let mut written = SmallVec::<[u8; 128]>::new();
     for run in runs {
         let (Step { op, key, serial, .. }, policy) = (&run[0], shared.policy(&run[0].op.tier));
         let rules = match op.action {
@@ -92,16 +88,20 @@ pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -
                 [from, (from + size).saturating_sub(RULE_SIZE)]
             }
         };
-        written.extend([kind(op, policy), *key, key + (run.len() - 1) as u8, (run[0].count() - 1) as u8]);
-        put_numbers(&mut written, [rules[0] as u64, rules[1] as u64, op.cost]);
+        out.extend([kind(op, policy), *key, key + (run.len() - 1) as u8, (run[0].count() - 1) as u8]);
+        put_numbers(&mut out, [rules[0] as u64, rules[1] as u64, op.cost]);
         if !op.is_query() {
             let details = details(op, *serial);
-            put_numbers(&mut written, [(details.len() * NUMBER_SIZE) as u64]);
-            put_numbers(&mut written, details);
+            put_numbers(&mut out, [(details.len() * NUMBER_SIZE) as u64]);
+            put_numbers(&mut out, details);
         }
     }
 
-    put_numbers(&mut out, [steps_at as u64]);
+    // Only now are the tiers known, so what goes first is written last.
+    let steps_size = out.len();
+    out.extend([u8::from(header.asks_time), header.asks_slots.into()]);
+    let Header { seed, sender, callers_time, deadline, .. } = *header;
+    put_numbers(&mut out, [seed.into(), sender, callers_time, deadline, steps_at as u64]);
     for (rule, weight) in tiers.iter().flat_map(|(policy, _)| policy.costs(1)) {
         put_numbers(
             &mut out,
@@ -109,20 +109,20 @@ pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -
         );
         out.push(weight as u8);
     }
-    out.extend_from_slice(&written);
+    out.rotate_left(steps_size);
     String::from_utf8(out).unwrap_or_default()
 }
 
 /// Writes each number as two of six bytes, `a + 2 * b`, in neither of which any byte has its top bit set.
 /// Clients send text much faster than bytes, and Lua reads this faster than digits.
 #[inline]
-fn put_numbers(out: &mut impl Extend<u8>, numbers: impl IntoIterator<Item = u64>) {
+fn put_numbers(out: &mut Vec<u8>, numbers: impl IntoIterator<Item = u64>) {
     const TOP_BITS: u64 = 0x8080_8080_8080;
     for number in numbers {
         // Only usage far past any limit is larger, and writing that back is capped anyway.
         let number = number.min((1 << 48) - 1);
         let pair = u128::from(number & !TOP_BITS) | u128::from((number & TOP_BITS) >> 1) << 48;
-        out.extend(pair.to_le_bytes()[..NUMBER_SIZE].iter().copied());
+        out.extend_from_slice(&pair.to_le_bytes()[..NUMBER_SIZE]);
     }
 }
 

@@ -55,6 +55,7 @@ impl Headers {
     pub(super) fn write(self, decision: &Decision, out: &mut Vec<Header>) {
         let verdict = decision.verdict();
         let (limit, remaining, window) = (verdict.limit, verdict.remaining, verdict.window.div_ceil(1000));
+        out.reserve(7);
         let mut put = |name, value| out.push(Header { name, value });
         if matches!(self, Self::Legacy | Self::Both) {
             put(0, limit.to_compact_string());

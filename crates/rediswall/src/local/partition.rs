@@ -37,7 +37,10 @@ impl<M: Meter> Partition<M> {
 
     #[inline(always)]
     pub fn position(&self, hash: u64, id: &Id) -> Option<usize> {
-        self.index.find(hash, |&position| self.accounts[usize::from(position)].0 == *id).map(|&it| it.into())
+        self.index
+            .iter_hash(hash)
+            .map(|&it| usize::from(it))
+            .find(|&position| self.accounts[position].0 == *id)
     }
 
     /// Adds an account that it does not have, after [`make_room`](Self::make_room).

@@ -69,7 +69,7 @@ impl<C: Courier> Driver<C> {
     }
 
     /// What is queued waits for [`flush`](Self::flush).
-    #[inline]
+    #[inline(always)]
     pub fn submit(&self, op: Op, waiter: impl FnOnce() -> C::Waiter) -> Submitted {
         if !self.shared.is_memory() {
             return self.engine.lock().submit(op, waiter, &RealClock);
