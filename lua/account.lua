@@ -16,10 +16,10 @@ local function parse(value)
   while from <= #value do
     local entry_tag = value:byte(from)
     if entry_tag == COUNTER and from + SIZE - 1 <= #value then
-      local expires, ends = load(value, from)
+      local expires, ends, is_open = load(value, from)
       if window == 0 or ends > #value + 1 then error(FOREIGN, 0) end
       if expires > now or pinned and pinned() then
-        counters[window], expiries[window] = sub(value, from, ends - 1), expires
+        counters[window], expiries[window] = is_open and save(false) or sub(value, from, ends - 1), expires
       end
       from = ends
     elseif entry_tag > COUNTER and entry_tag <= APPLIED and from + NOTE_SIZE - 1 <= #value then

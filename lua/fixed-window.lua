@@ -1,6 +1,6 @@
 -- A count for the window that began at `start`.
 
-local FORMAT = '<BI5I4I6I6'
+local FORMAT, STATE = '<BI5I4I6I6', '<I6I6'
 local start, used
 
 SIZE = 22
@@ -37,6 +37,8 @@ function refund(units, spent_in)
   if spent_in == start then used = max(used - units, 0) end
 end
 
-function save()
-  return pack(FORMAT, COUNTER, window, epoch, start, used), start + window
+function save(lone)
+  local record = lone and pack(STATE, start, used)
+    or pack(FORMAT, COUNTER, window, epoch, start, used)
+  return record, start + window
 end

@@ -60,7 +60,7 @@ end
 
 for index = 1, #left, 3 do
   local number, slot = left[index], left[index + 2]
-  at, key, fresh_epoch = left[index + 1], KEYS[slot], seed + number - 1
+  at, key, fresh_epoch = left[index + 1], KEYS[slot], seed + number
   take_step()
   -- A foreign value fails its own step. Any other error, such as a full or read-only server, fails all.
   local finished, reply = pcall(operate, slot)
@@ -76,7 +76,7 @@ if asks_slots == 1 then
     if not primaries[primary] then primaries[primary], seen = seen, seen + 1 end
     ranges[index] = pack('<HHH', range[1], range[2], primaries[primary])
   end
-  replies[replied + 1] = table.concat(ranges)
+  replies[replied + 1] = table.concat(ranges) .. replies[replied + 1]
 end
 
-return table.concat(replies, '\0', 1, replied + 1)
+return table.concat(replies, '\0')

@@ -1,6 +1,6 @@
 -- A queue whose next free slot is at `free + part / per` ms. A slot lasts window / limit.
 
-local FORMAT = '<BI5I4I6I5I5'
+local FORMAT, STATE = '<BI5I4I6I5I5', '<I6I5I5'
 local free, part, per
 
 SIZE = 26
@@ -60,6 +60,8 @@ function refund(units, ends, ends_part)
   if free < now then free, part = now, 0 end
 end
 
-function save()
-  return pack(FORMAT, COUNTER, window, epoch, free, part, per), free + 1
+function save(lone)
+  local record = lone and pack(STATE, free, part, per)
+    or pack(FORMAT, COUNTER, window, epoch, free, part, per)
+  return record, free + 1
 end

@@ -1,7 +1,4 @@
--- Decides the batch's plain checks. If there is nothing else, the script ends here.
---
--- Nearly every step is a query on a key that is new, or holds just the counters of the step's rules, in
--- their order. Those need no searching. A refund's note may follow them, and is carried along.
+-- Decides the batch's plain queries. If there is nothing else, the script ends here.
 --
 -- A check replies with the state that it found. The caller repeats the step on that state and
 -- derives every answer from it, so nothing is computed or formatted here that is not stored.
@@ -13,94 +10,139 @@ local ON_TIME, CALLERS_CLOCK, LATE = 0, 1, 2
 if timed and now > deadline then return pack('<Bd', LATE, now) end
 
 local values = fetch()
-local replies = { pack('<Bd', timed and ON_TIME or CALLERS_CLOCK, now), '', unpack(values) } -- sized at once
-local replied = 1
+-- Where each key has one step, its reply can take its value's place, and mostly is that value.
+local replies, replied = revisits and {} or values, 0
 local left, is_left -- work for general.lua, as (reply, step, slot) triples, and its keys
+
+-- The commonest case: the key holds just the one counter, it is live, and all of `units` fit.
+-- Otherwise this does nothing, and has no reply.
+local function admit(slot, value, units)
+  local reply
+  local lasted, ends = load(value, 1)
+  if ends - 1 == #value and tag == COUNTER and window == span and lasted > now then
+    advance()
+    local spare = room(cost)
+    if spare >= units then
+      reply = value
+      if HAS_VIEW then
+        reply = view(0)
+      end
+      spend(units, nil)
+      local state, expires = save(true)
+      local period_start = expires - expires % period
+      if lasted >= period_start then
+        patch(state)
+      else
+        store(sub(value, 1, UNCHANGED) .. state, true, period_start + period)
+      end
+      if revisits then values[slot] = sub(value, 1, UNCHANGED) .. state end
+    end
+  end
+  return reply
+end
+
+-- Nearly all the rest: the key is new, or holds just the counters of the step's rules, in their order, and
+-- perhaps a refund's note. Otherwise, or if a lockout or an overdraft comes of it, this has no reply.
+local function decide(slot, value)
+  local is_plain, admitted, tried, from, reply, record, kept_until, renews = true, count
+
+  -- Each rule spends as if the rest will agree. If a later one admits fewer, all are tried again.
+  while is_plain and admitted ~= tried do
+    tried, from, reply, record, kept_until, chores = admitted, 1, nil, nil, 0, nil
+    for position = first_rule, last_rule, RULE_SIZE do
+      if position ~= rule_at then
+        take_rule(position)
+      end
+      local lasted = 0
+      if not value then
+        window = span
+        clear(false)
+      elseif #value >= from + SIZE - 1 then
+        lasted, from = load(value, from)
+        is_plain = tag == COUNTER and window == span and from <= #value + 1
+      else
+        is_plain = false
+      end
+      is_plain = is_plain and weight == 1
+      if not is_plain then break end
+      if lasted <= now then epoch = seed + replied end
+
+      advance()
+      local units = room(cost)
+      if units < cost * count then
+        admitted = min(admitted, units < cost and 0 or floor(units / cost))
+        is_plain = kind ~= CHARGE and lockout == 0
+        if position == first_rule then tried = admitted end
+        if not is_plain then break end
+      end
+      if HAS_VIEW and lasted > now then
+        local summary = view(admitted < count and (admitted + 1) * cost - units or 0)
+        reply = reply and reply .. summary or summary
+      end
+      if kind ~= PEEK and admitted * cost > 0 then
+        spend(admitted * cost, nil)
+        local saved, expires = save(false)
+        local period_start = expires - expires % period
+        record = record and record .. saved or saved
+        if period_start + period > kept_until then
+          kept_until, renews = period_start + period, lasted < period_start
+        end
+      end
+    end
+  end
+
+  if is_plain and value and from <= #value then
+    is_plain = #value == from + NOTE_SIZE - 1 and value:byte(from) == APPLIED
+    if is_plain and record then
+      local expires = read('<I6', value, from + 1)
+      if expires > now then
+        record, kept_until = record .. sub(value, from), max(kept_until, expires)
+      else
+        renews = true
+      end
+    end
+  end
+
+  reply = is_plain and (reply or not HAS_VIEW and value or '')
+  if reply and record then
+    local is_stored = store(record, value, renews and kept_until)
+    if is_stored then values[slot] = record else reply = FOREIGN end
+  end
+  chores = nil
+  return reply
+end
 
 while at <= #program do
   local step_at = at
   take_step()
+  local wanted = first_rule == last_rule and (kind == CHECK or kind == CHARGE) and cost > 0 and cost * count
   if kind > CHARGE then
-    local extra = take_number()
-    at = at + extra
+    local details = take_number()
+    at = at + details
+  elseif wanted and first_rule ~= rule_at then
+    take_rule(first_rule)
   end
+  wanted = weight == 1 and wanted
+
   for slot = first_slot, last_slot do
     key, replied = KEYS[slot], replied + 1
-    local value, is_plain = values[slot], kind <= CHARGE and not (left and is_left[slot])
-    local admitted, tried, from, reply, record, kept_until, renews = count
-
-    -- Each rule spends as if the rest will agree. If a later one admits fewer, all are tried again.
-    while is_plain and admitted ~= tried do
-      tried, from, reply, record, kept_until, chores = admitted, 1, nil, nil, 0, nil
-      for position = first_rule, last_rule, RULE_SIZE do
-        if position ~= rule_at then
-          take_rule(position)
-        end
-        local lasted = 0
-        if not value then
-          window = span
-          clear(false)
-        elseif #value >= from + SIZE - 1 then
-          lasted, from = load(value, from)
-          is_plain = tag == COUNTER and window == span and from <= #value + 1
-        else
-          is_plain = false
-        end
-        if not is_plain or weight == 0 then
-          is_plain = false
-          break
-        end
-        if lasted <= now then epoch = seed + replied - 1 end
-
-        advance()
-        local units = room(cost)
-        if units < cost * count then
-          admitted = min(admitted, units < cost and 0 or floor(units / cost))
-          is_plain = kind ~= CHARGE and lockout == 0
-          if position == first_rule then tried = admitted end
-          if not is_plain then break end
-        end
-        if HAS_VIEW and lasted > now then
-          local summary = view(admitted < count and (admitted + 1) * cost - units or 0)
-          reply = reply and reply .. summary or summary
-        end
-        if kind ~= PEEK and admitted * cost > 0 then
-          spend(admitted * cost, nil)
-          local saved, expires = save()
-          local period_start = expires - expires % period
-          record = record and record .. saved or saved
-          if period_start + period > kept_until then
-            kept_until, renews = period_start + period, lasted < period_start
-          end
-        end
+    local value, reply = values[slot]
+    if not (left and is_left[slot]) then
+      if wanted and value and #value >= SIZE then
+        reply = admit(slot, value, wanted)
+      end
+      if not reply and kind <= CHARGE then
+        reply = decide(slot, value)
       end
     end
-
-    if is_plain and value and from <= #value then
-      is_plain = #value == from + NOTE_SIZE - 1 and value:byte(from) == APPLIED
-      if is_plain and record then
-        local expires = read('<I6', value, from + 1)
-        if expires > now then
-          record, kept_until = record .. sub(value, from), max(kept_until, expires)
-        else
-          renews = true
-        end
-      end
-    end
-
-    if is_plain then
-      reply = reply or not HAS_VIEW and value or ''
-      if record then
-        local is_stored = store(record, value, renews and kept_until)
-        if is_stored then values[slot] = record else reply = FOREIGN end
-      end
+    if reply then
       replies[replied] = reply
     else
-      left, is_left, replies[replied] = left or {}, is_left or {}, ''
+      left, is_left = left or {}, is_left or {}
       left[#left + 1], left[#left + 2], left[#left + 3], is_left[slot] = replied, step_at, slot, true
     end
   end
 end
 
-replies[replied + 1] = ''
-if not left then return table.concat(replies, '\0', 1, replied + 1) end
+replies[replied + 1] = pack('<Bd', timed and ON_TIME or CALLERS_CLOCK, now)
+if not left then return table.concat(replies, '\0') end

@@ -20,11 +20,12 @@ local MAX_USED = 140737488355328 -- 2^47: where usage saturates, so that it fits
 
 -- The argument is ASCII, which clients send faster than bytes. So a number comes as two, a + 2 * b.
 local program = ARGV[1]
-local asks_time, asks_slots, seed, sender, now, deadline, at
+local asks_time, asks_slots, revisits, seed, sender, now, deadline, at
 do
   local a, b, c, d, e, f, g, h, i, j
-  asks_time, asks_slots, a, b, c, d, e, f, g, h, i, j = read('<BBI6I6I6I6I6I6I6I6I6I6', program)
+  asks_time, asks_slots, revisits, a, b, c, d, e, f, g, h, i, j = read('<BBBI6I6I6I6I6I6I6I6I6I6', program)
   seed, sender, now, deadline, at = a + 2 * b, c + 2 * d, e + 2 * f, g + 2 * h, i + 2 * j
+  revisits = revisits == 1 -- whether any key has more than one step
 end
 
 -- Redis's clock, read once because it advances within a script. If it is refused, the caller's.
@@ -114,7 +115,7 @@ local function lifetime(kept_until)
   return last_lifetime
 end
 
--- How values are kept: one string per identifier. A strategy may replace these two.
+-- How values are kept: one string per identifier. A strategy may replace these four.
 local function fetch()
   return call('MGET', unpack(KEYS))
 end
@@ -132,16 +133,23 @@ local function store(value, exists, kept_until)
   return is_stored
 end
 
+-- Writes a lone counter's new state, after the bytes that stay as they are: its tag, window and epoch.
+local UNCHANGED = 10
+local function patch(state)
+  call('SETRANGE', key, '10', state)
+end
+
 -- What a strategy defines, for the rule in hand. The Rust twin of each is in src/strategy.
 local SIZE --    the least length of a stored counter
-local load --    (value, from): takes that counter in hand; returns when it expires, and where it ends
+local load --    (value, from): takes that counter in hand; returns when it expires, the position after it,
+--               and whether it must be saved again before anything may follow it
 local clear --   (stored): empties the counter in hand, or starts a new one
 local advance -- (): lets go of usage that no longer counts
 local room --    (each): how many units checks of this cost may take now
 local held --    (): how many units still count
 local spend --   (units, expires): `expires` is given for usage from an outage
 local refund --  (units, mark, detail): like spend, may return false for "do not save"
-local save --    (): the record to store, and when it expires
+local save --    (lone): the record and when it expires; if it is the whole value, less its UNCHANGED bytes
 
 -- What a strategy may define.
 local pinned --  (): whether an expired record must be kept

@@ -1,6 +1,6 @@
 -- Counts for this window and the one before, which weighs as much as it still overlaps.
 
-local FORMAT = '<BI5I4I6I6I6'
+local FORMAT, STATE = '<BI5I4I6I6I6', '<I6I6I6'
 local time, current, previous
 local start -- of the window that holds `time`
 
@@ -50,6 +50,8 @@ function refund(units, spent_in)
   end
 end
 
-function save()
-  return pack(FORMAT, COUNTER, window, epoch, time, current, previous), start + 2 * window
+function save(lone)
+  local record = lone and pack(STATE, time, current, previous)
+    or pack(FORMAT, COUNTER, window, epoch, time, current, previous)
+  return record, start + 2 * window
 end

@@ -4,23 +4,29 @@
 -- pages, one field each. Running totals make every question a search, so the time taken depends
 -- neither on a check's cost nor, beyond a logarithm, on how many entries there are or expire.
 -- Totals are stored relative to their page's base, and wrap at 2^48.
+--
+-- Lua hashes every byte of every string that it makes, and that is most of a check's cost. So the tail is
+-- read where it lies in the value, and a lone record is left open-ended: a check can then add an entry
+-- without touching the rest.
 
 local FORMAT = '<BI5I4I6I6I6I6I6I5I4I4H' -- the tail follows
 local ENTRY = 12
 local PAGE = 25 -- entries; with its base and Redis's header a page fills a 320-byte allocation
 local WRAP = 281474976710656
+local OPEN = 65535 -- as the tail's length: it runs to the end, and its last entry gives `newest` and `used`
 local SWEEP = 32 -- expired pages deleted per write
 
 local newest, oldest -- the time of the last write, and of the first live entry
 local used, gone -- live units, and the running total before them
 local first -- index of the first live entry
 local swept, last -- the first page not yet deleted, and the tail's page number
-local base, tail
-local added -- the tail's newest entry, which is joined to it only along with the head
+local base, tail, tail_from, tail_size -- its entries are that many bytes of that string
+local added -- an entry that is to follow them
+local only_grew -- the record is open-ended, and but for `added` it is as it was stored
 local time
 local cached_number, cached_page, cached_base
 
-SIZE, HAS_VIEW = 55, true
+SIZE, UNCHANGED, HAS_VIEW = 55, 0, true
 
 function fetch()
   local found = { unpack(KEYS) }
@@ -35,12 +41,17 @@ function store(value, exists, kept_until)
   call('HSET', key, 'v', value)
   if chores then
     for _, chore in ipairs(chores) do call(unpack(chore)) end
+    chores = nil
   end
   if kept_until then
     local seconds = lifetime(kept_until)
     call('EXPIRE', key, seconds)
   end
   return true
+end
+
+function patch(state)
+  store(state, true, nil)
 end
 
 local function field(number)
@@ -61,7 +72,7 @@ end
 local function entry(index)
   local offset = index % PAGE
   local number = (index - offset) / PAGE
-  local entries, from, below = tail, 1, base
+  local entries, from, below = tail, tail_from, base
   if number ~= last then
     if number ~= cached_number then
       turn_to(number)
@@ -76,7 +87,7 @@ end
 -- there is none), and the live units up to it and before it.
 -- The answer is nearly always at the front, so strides double from there before they halve.
 local function search(after, units)
-  local low, high, stride = first, last * PAGE + #tail / ENTRY, 1
+  local low, high, stride = first, last * PAGE + tail_size / ENTRY, 1
   local found_when, found_total, before = nil, nil, 0
   while low < high do
     local probe = (low + high - (low + high) % 2) / 2
@@ -91,9 +102,18 @@ local function search(after, units)
   return low, found_when, found_total, before
 end
 
+local function tail_entries()
+  return sub(tail, tail_from, tail_from + tail_size - 1)
+end
+
+local function set_tail(entries)
+  tail, tail_from, tail_size, only_grew = entries, 1, #entries, false
+end
+
 local function empty()
   gone = (gone + used) % WRAP
-  used, first, base, tail = 0, last * PAGE, gone, ''
+  used, first, base = 0, last * PAGE, gone
+  set_tail('')
 end
 
 -- Drops the entries up to `cutoff`, and any that follow them and were refunded in full.
@@ -107,15 +127,22 @@ local function drop(cutoff)
     end
   until not when or total > expired
   if first > last * PAGE then
-    first, tail = last * PAGE, sub(tail, 1 + (first - last * PAGE) * ENTRY)
+    local dropped = (first - last * PAGE) * ENTRY
+    first, tail_from, tail_size = last * PAGE, tail_from + dropped, tail_size - dropped
   end
+  only_grew = false
 end
 
 function load(value, from)
-  local length
-  tag, window, epoch, newest, oldest, used, gone, base, first, swept, last, length, from = read(FORMAT, value, from)
-  tail, added, cached_number = sub(value, from, from + length - 1), '', nil
-  return newest + window, from + length
+  tag, window, epoch, newest, oldest, used, gone, base, first, swept, last, tail_size, tail_from =
+    read(FORMAT, value, from)
+  tail, added, cached_number = value, '', nil
+  only_grew = tail_size == OPEN and #value > tail_from and (#value + 1 - tail_from) % ENTRY == 0
+  if only_grew then
+    local when, total = read('<I6I6', value, #value + 1 - ENTRY)
+    tail_size, newest, used = #value + 1 - tail_from, when, (base + total - gone) % WRAP
+  end
+  return newest + window, tail_from + tail_size, only_grew
 end
 
 function clear(stored)
@@ -147,14 +174,19 @@ function spend(units, expires)
   local when = expires and min(max(expires - window, newest), time) or time
   if units > MAX_USED - used then units = MAX_USED - used end
   if used == 0 then oldest = when end
-  tail = tail .. added
-  if when == newest and #tail > 0 and read('<I6', tail, #tail - ENTRY + 1) == when then
-    tail = sub(tail, 1, -ENTRY - 1)
-  elseif #tail == PAGE * ENTRY then
+  if added ~= '' then
+    local entries = tail_entries()
+    set_tail(entries .. added)
+  end
+  if when == newest and tail_size > 0 and read('<I6', tail, tail_from + tail_size - ENTRY) == when then
+    tail_size, only_grew = tail_size - ENTRY, false
+  elseif tail_size == PAGE * ENTRY then
     local name = field(last)
+    local entries = tail_entries()
     chores = chores or {}
-    chores[#chores + 1] = { 'HSET', key, name, pack('<I6', base) .. tail }
-    last, base, tail = last + 1, (gone + used) % WRAP, ''
+    chores[#chores + 1] = { 'HSET', key, name, pack('<I6', base) .. entries }
+    last, base = last + 1, (gone + used) % WRAP
+    set_tail('')
   end
   used, newest = used + units, when
   added = pack('<I6I6', when, (gone + used - base) % WRAP)
@@ -173,7 +205,7 @@ end
 function refund(units, spent_at)
   newest = time
   -- Most refunds are of the newest entry, which a search from the front would find last.
-  local index = last * PAGE + #tail / ENTRY - 1
+  local index = last * PAGE + tail_size / ENTRY - 1
   local when, total, before
   if index > first then when, total = entry(index) end
   if when == spent_at then
@@ -185,8 +217,8 @@ function refund(units, spent_at)
   units = min(units, total - before)
   local number, from = floor(index / PAGE), 1 + index % PAGE * ENTRY
   if number == last then
-    tail = lowered(tail, from, units)
-    if units == total - before then tail = sub(tail, 1, from - 1) .. sub(tail, from + ENTRY) end
+    set_tail(lowered(tail_entries(), from, units))
+    if units == total - before then set_tail(sub(tail, 1, from - 1) .. sub(tail, from + ENTRY)) end
   else
     turn_to(number)
     call('HSET', key, field(number), lowered(cached_page, from + 6, units))
@@ -204,7 +236,7 @@ function pinned()
   return swept < last
 end
 
-function save()
+function save(lone)
   if (swept + 1) * PAGE <= first then
     local chore = { 'HDEL', key }
     for number = swept, min(floor(first / PAGE), swept + SWEEP) - 1 do
@@ -212,12 +244,19 @@ function save()
       chore[#chore + 1] = name
     end
     chores = chores or {}
-    chores[#chores + 1], swept = chore, swept + #chore - 2
+    chores[#chores + 1], swept, only_grew = chore, swept + #chore - 2, false
   end
-  -- Joined rather than packed, since packing copies a string a byte at a time.
-  local length = #tail + #added
-  local head = pack(FORMAT, COUNTER, window, epoch, newest, oldest, used, gone, base, first, swept, last, length)
-  return head .. tail .. added, newest + window
+  local record
+  if lone and only_grew then
+    record = tail .. added
+  else
+    -- Joined rather than packed, since packing copies a string a byte at a time.
+    local length = lone and OPEN or tail_size + #added
+    local head = pack(FORMAT, COUNTER, window, epoch, newest, oldest, used, gone, base, first, swept, last, length)
+    local entries = tail_entries()
+    record = head .. entries .. added
+  end
+  return record, newest + window
 end
 
 -- Enough of the log to answer from: its ends, and when the oldest `short` units will have left.

@@ -1,7 +1,7 @@
 -- Usage of `used + part / window` tokens at `time`. It is remembered for 2^hold windows: long
 -- enough to drain at the slowest rate that the writer knew of.
 
-local FORMAT = '<BI5I4I6I6I5B'
+local FORMAT, STATE = '<BI5I4I6I6I5B', '<I6I6I5B'
 local time, used, part, forgotten_at
 
 SIZE = 28
@@ -52,11 +52,13 @@ function refund(units, spent_at)
   if rest > 0 then drain(units - refilled - 1, window - rest) else drain(units - refilled, 0) end
 end
 
-function save()
+function save(lone)
   local hold, lasts, drained = 0, window, slowest
   while drained < used or drained == used and part > 0 do
     hold, lasts, drained = hold + 1, lasts * 2, drained * 2
   end
   if lasts > HORIZON then lasts = HORIZON end
-  return pack(FORMAT, COUNTER, window, epoch, time, used, part, hold), time + lasts
+  local record = lone and pack(STATE, time, used, part, hold)
+    or pack(FORMAT, COUNTER, window, epoch, time, used, part, hold)
+  return record, time + lasts
 end

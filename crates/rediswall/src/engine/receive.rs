@@ -64,7 +64,7 @@ impl<W> Engine<W> {
     }
 
     fn receive(&mut self, index: usize, flight: Flight<W>, mut reply: &[u8], now: Now) {
-        let Some((status, time)) = wire::read_header(&mut reply) else {
+        let Some((status, time)) = wire::read_status(&mut reply) else {
             return self.fail(index, flight, malformed(), now);
         };
         let shard = &mut self.shards[index];

@@ -13,7 +13,7 @@ use crate::shared::Shared;
 pub(super) const FOREIGN: &[u8] = b"\xff\0";
 
 const NUMBER_SIZE: usize = 12;
-const HEADER_SIZE: usize = 2 + 5 * NUMBER_SIZE;
+const HEADER_SIZE: usize = 3 + 5 * NUMBER_SIZE;
 const RULE_SIZE: usize = 6 * NUMBER_SIZE + 1;
 const _: () = assert!(BATCH_SIZE <= 128, "a key's position and a step's count are each one ASCII byte");
 
@@ -99,7 +99,8 @@ pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -
 
     // Only now are the tiers known, so what goes first is written last.
     let steps_size = out.len();
-    out.extend([u8::from(header.asks_time), header.asks_slots.into()]);
+    let revisits = steps.iter().enumerate().any(|(index, step)| usize::from(step.key) != index);
+    out.extend([header.asks_time, header.asks_slots, revisits].map(u8::from));
     let Header { seed, sender, callers_time, deadline, .. } = *header;
     put_numbers(&mut out, [seed.into(), sender, callers_time, deadline, steps_at as u64]);
     for (rule, weight) in tiers.iter().flat_map(|(policy, _)| policy.costs(1)) {
@@ -164,15 +165,15 @@ fn details(op: &Op, serial: u64) -> SmallVec<[u64; 4]> {
     numbers
 }
 
-/// Reads the start of a reply: how the call fared, and the time that it ran at.
-pub(super) fn read_header(reply: &mut &[u8]) -> Option<(Status, u64)> {
-    let status =
-        *[Status::OnTime, Status::CallersClock, Status::Late].get(usize::from(reply.try_get_u8().ok()?))?;
-    let time = reply.try_get_f64_le().ok().filter(|time| (0.0..1e14).contains(time))? as u64;
-    if status != Status::Late {
-        *reply = reply.strip_prefix(b"\0")?;
-    }
-    Some((status, time))
+/// Takes the end off a reply: how the call fared, and the time that it ran at. Before that are the steps'
+/// replies, each followed by a zero, and then any slots.
+pub(super) fn read_status(reply: &mut &[u8]) -> Option<(Status, u64)> {
+    let (rest, [status, time @ ..]) = reply.split_last_chunk::<9>()?;
+    let status = *[Status::OnTime, Status::CallersClock, Status::Late].get(usize::from(*status))?;
+    *reply = rest;
+    Some(f64::from_le_bytes(*time))
+        .filter(|time| (0.0..1e14).contains(time))
+        .map(|time| (status, time as u64))
 }
 
 /// Reads the reply to a probe's step: whether its key was blocked.
@@ -182,7 +183,7 @@ pub(super) fn read_probe(reply: &mut &[u8]) -> Option<bool> {
     Some(blocked)
 }
 
-/// Reads the end of a reply: ranges of slots, each with a number for its primary.
+/// Reads ranges of slots, each with a number for its primary.
 pub(super) fn read_slots(reply: &[u8]) -> impl Iterator<Item = [usize; 3]> {
     reply.chunks_exact(6).map(|mut range| [(); 3].map(|()| usize::from(range.get_u16_le())))
 }

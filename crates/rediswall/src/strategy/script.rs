@@ -32,22 +32,25 @@ impl Script {
     }
 }
 
-/// The script to the end of `plain.lua`, and the definitions that were taken out of it.
+/// The script to the end of `plain.lua`, and the definitions that the rest of it needs.
 fn fast_half(strategy: &str) -> (String, String) {
     let (mut out, mut definitions) = (format!("local {RESULTS}\n"), String::new());
     let mut functions = HashMap::new();
-    let mut lines = PRELUDE.lines().chain(strategy.lines()).filter_map(code);
-    while let Some(line) = lines.next() {
-        match line.trim_start_matches("local ").strip_prefix("function ").and_then(split_call) {
-            Some((name, parameters)) => {
-                let body: Vec<_> = lines.by_ref().take_while(|line| *line != "end").collect();
+    for (file, is_shared) in [(PRELUDE, true), (strategy, true), (PLAIN, false)] {
+        let mut lines = file.lines().filter_map(code);
+        while let Some(line) = lines.next() {
+            let header = line.trim_start_matches("local ").strip_prefix("function ").and_then(split_call);
+            let Some((name, parameters)) = header else {
+                expand(line, &functions, &mut out);
+                continue;
+            };
+            let body: Vec<_> = lines.by_ref().take_while(|line| *line != "end").collect();
+            if is_shared {
                 let _ = writeln!(definitions, "{line}\n{}\nend", body.join("\n"));
-                functions.insert(name, Function { parameters, body });
             }
-            None => out.extend([line, "\n"]),
+            functions.insert(name, Function { parameters, body });
         }
     }
-    PLAIN.lines().filter_map(code).for_each(|line| expand(line, &functions, &mut out));
     (out, definitions)
 }
 
@@ -97,10 +100,17 @@ mod tests {
     fn the_fast_half_makes_no_function_calls_none_and_returns_only_where_plain_does() {
         for strategy in Strategy::ALL {
             let (fast, definitions) = fast_half(strategy.kind().lua);
-            let returns =
-                |text: &str| text.lines().filter_map(code).filter(|it| it.contains("return")).count();
-            assert_eq!((fast.contains("function"), returns(&fast)), (false, returns(PLAIN)), "{strategy}");
-            for header in definitions.lines().filter_map(|line| line.split_once("function ")) {
+            let exits = PLAIN.lines().filter(|line| line.starts_with("if ") && line.contains(" return "));
+            assert_eq!(
+                (fast.contains("function"), fast.matches("return").count()),
+                (false, exits.count()),
+                "{strategy}"
+            );
+            for header in definitions
+                .lines()
+                .chain(PLAIN.lines().filter_map(code))
+                .filter_map(|line| line.split_once("function "))
+            {
                 let name = names(header.1).next().unwrap();
                 let is_call = |word: &str| word.strip_suffix('(') == Some(name);
                 let words = fast.split_inclusive(|it: char| !it.is_alphanumeric() && it != '_');

@@ -163,7 +163,7 @@ fn past_a_million_waiting_checks_the_next_is_refused() {
     let mut rig = rig(&server, true);
     let (op, now) = (rig.query(Query::Check, "a", &Value::Null, 1), rig.now);
     for _ in 0..1_000_000 {
-        rig.engine.submit(op.clone(), || 0, || now);
+        rig.engine.submit(op.clone(), || 0, &now);
     }
     let ticket = rig.submit(op);
     assert_eq!(rig.outcome(ticket).unwrap().unwrap_err(), Error::Overloaded);

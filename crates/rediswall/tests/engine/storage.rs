@@ -74,6 +74,52 @@ fn a_version_1_log_opens() {
 }
 
 #[test]
+fn a_version_1_log_that_is_open_ended_opens_and_can_be_followed_by_a_note() {
+    let server = Server::start();
+    // Its head was last written with one entry, and two have been added since.
+    let first = START - 90;
+    let head = [(first, 6), (first, 6), (1, 6), (0, 6), (0, 6), (0, 5), (0, 4), (0, 4), (65_535, 2)];
+    let tail = [(first, 6), (1, 6), (START - 50, 6), (3, 6), (START, 6), (6, 6)];
+    let mut write = redis::cmd("HSET");
+    write.arg("rw:n:s{a}").arg("v").arg([counter(&head), pack(&tail)].concat());
+    write.exec(&mut server.connect()).unwrap();
+    let mut rig = Rig::new(Some(&server), options("sliding-window", minute()));
+    assert_eq!(rig.remaining("a"), 4);
+    rig.block("a", 1);
+    rig.jump(59_950);
+    assert_eq!(rig.remaining("a"), 7);
+}
+
+#[test]
+fn a_key_outlives_its_usage_whichever_way_it_was_last_written() {
+    let two = json!({ "limits": [{ "limit": 50, "windowMs": 1000 }, { "limit": 50, "windowMs": 60_000 }] });
+    for (strategy, letter) in STRATEGIES.into_iter().zip("sftlc".chars()) {
+        for tier in [minute(), two.clone()].into_iter().take(if letter == 'l' { 1 } else { 2 }) {
+            let server = Server::start();
+            let mut rig = Rig::new(Some(&server), options(strategy, tier));
+            let (key, mut kept_until) = (format!("rw:n:{letter}{{a}}"), 0);
+            for turn in 0..120 {
+                // The server's clock all but stands still, so a marker shows whether the expiry was set again.
+                server.run::<()>(&["EXPIRE", &key, "1000000"]);
+                let decision = rig.check("a");
+                if turn % 7 == 3 {
+                    rig.refund(&decision);
+                }
+                let seconds: u64 = server.run(&["TTL", &key]);
+                if seconds < 900_000 {
+                    // Less the minute that is added for want of Redis's clock.
+                    kept_until = rig.now.unix_ms + (seconds - 59) * 1000;
+                }
+                let whole = rig.run(rig.query(Query::Peek, "a", &minute(), 10)).unwrap().unwrap();
+                let counts_until = whole.verdict().retry_at.max(rig.now.unix_ms);
+                assert!(kept_until >= counts_until, "{strategy}, turn {turn}");
+                rig.jump(2300);
+            }
+        }
+    }
+}
+
+#[test]
 fn the_default_name_is_a_fixed_digest_of_the_numbers_alone() {
     let name = |tiers: Value| {
         let options = json!({ "strategy": "token-bucket", "tiers": tiers, "defaultTier": "a" });
