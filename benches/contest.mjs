@@ -20,6 +20,8 @@ const DEFAULTS = {
   limit: 1e9,
   windowMs: 3_600_000,
   ids: 10_000,
+  idPrefix: "203",
+  skewed: false,
   inFlight: 256,
   blocking: false,
   threads: 0,

@@ -64,8 +64,9 @@ export const NODE = [
   {
     title: "Express, 100 connections",
     shared: { framework: "express", inFlight: 100 },
-    sliceMs: 1000,
-    rounds: 9,
+    // Node accepts one connection in each turn of its loop, so a shorter slice would mostly time that.
+    sliceMs: 3000,
+    rounds: 7,
     contenders: {
       ...expressPeers,
       "four headers only": { library: "headers", aside: true },

@@ -13,7 +13,10 @@ const OPERATIONS = {
   "tier object": { op: "tier" },
   peek: { op: "peek" },
   charge: { op: "charge" },
+  wait: { op: "wait" },
+  block: { op: "block" },
   "check, then refund": { op: "refund" },
+  "check, then reset": { op: "reset" },
 };
 const pair = { "fixed-window": { strategy: "fixed-window" }, "sliding-window": {} };
 const peers = { node: nodePeers(), python: pythonPeers, rust: rustPeers };
@@ -34,6 +37,15 @@ async function dead(scope) {
   return { target, url };
 }
 
+const TRAFFIC = {
+  "100 identifiers": { shared: { ids: 100 } },
+  "a million identifiers": { shared: { ids: 1e6 } },
+  "skewed traffic": { shared: { ids: 100_000, skewed: true } },
+  "identifiers of 60 bytes": { shared: { idPrefix: "k".repeat(52) } },
+  "1 ms of added round trip": { backend: distant },
+  "Cluster of three": { backend: cluster },
+};
+
 const perLanguage = (language) =>
   [
     ...["sliding-window", "token-bucket"].map((strategy) => ({
@@ -41,8 +53,16 @@ const perLanguage = (language) =>
       shared: { strategy },
       contenders: OPERATIONS,
     })),
-    { title: "a million identifiers", shared: { ids: 1e6 }, contenders: { ...peers[language], ...pair } },
-    { title: "1 ms of added round trip", backend: distant, contenders: { ...peers[language], ...pair } },
+    ...Object.entries(TRAFFIC).map(([title, more]) => ({ title, contenders: { ...peers[language], ...pair }, ...more })),
+    {
+      title: "limits and log lengths",
+      shared: { ids: 1000, windowMs: 400 * DAY },
+      contenders: {
+        "limit 1,000,000, 1,000 identifiers": { peer: true, limit: 1e6 },
+        "limit 5, 100,000 identifiers": { limit: 5, ids: 1e5 },
+        "entries expiring throughout": { windowMs: 1000 },
+      },
+    },
     {
       title: "without Redis",
       backend: dead,
@@ -76,22 +96,6 @@ const nodeOnly = [
       "node-redis": { client: "node-redis" },
       URL: { client: "url" },
     },
-  },
-  { title: "skewed traffic", shared: { ids: 100_000, skewed: true }, contenders: { ...nodePeers(), ...pair } },
-  { title: "100 identifiers", shared: { ids: 100 }, contenders: { ...nodePeers(), ...pair } },
-  {
-    title: "limits and log lengths, 1,000 identifiers",
-    shared: { ids: 1000, windowMs: 400 * DAY },
-    contenders: {
-      "limit 1,000,000": { peer: true, limit: 1e6 },
-      "limit 5, 100,000 identifiers": { limit: 5, ids: 1e5 },
-      "entries expiring throughout": { windowMs: 2000 },
-    },
-  },
-  {
-    title: "Cluster of three",
-    backend: cluster,
-    contenders: { ...nodePeers(), ...pair, "fixed-window, URL": { strategy: "fixed-window", client: "url" } },
   },
   {
     title: "memory://",

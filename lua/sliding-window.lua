@@ -29,10 +29,19 @@ local cached_number, cached_page, cached_base
 SIZE, UNCHANGED, HAS_VIEW = 55, 0, true
 
 function fetch()
-  local found = { unpack(KEYS) }
+  local found, missing = { unpack(KEYS) }
   for slot = 1, #found do
-    -- Someone else's hash lacks our field. Like an error, which is a table too, it is then foreign.
-    found[slot] = try('HGET', KEYS[slot], 'v') or call('EXISTS', KEYS[slot]) == 1 and {}
+    found[slot] = try('HGET', KEYS[slot], 'v')
+    if not found[slot] then
+      missing = missing or {}
+      missing[#missing + 1] = KEYS[slot]
+    end
+  end
+  -- Someone else's hash lacks our field. Like an error, which is a table too, it is then foreign.
+  if missing and call('EXISTS', unpack(missing)) > 0 then
+    for slot = 1, #found do
+      found[slot] = found[slot] or call('EXISTS', KEYS[slot]) == 1 and {}
+    end
   end
   return found
 end
@@ -138,11 +147,14 @@ function load(value, from)
     read(FORMAT, value, from)
   tail, added, cached_number = value, '', nil
   only_grew = tail_size == OPEN and #value > tail_from and (#value + 1 - tail_from) % ENTRY == 0
+  local ends = only_grew and #value + 1 or tail_from + tail_size
   if only_grew then
     local when, total = read('<I6I6', value, #value + 1 - ENTRY)
     tail_size, newest, used = #value + 1 - tail_from, when, (base + total - gone) % WRAP
+  elseif tail_size == 0 and used > 0 and first == last * PAGE then
+    set_tail(pack('<I6I6', oldest, (gone + used - base) % WRAP))
   end
-  return newest + window, tail_from + tail_size, only_grew
+  return newest + window, ends, only_grew
 end
 
 function clear(stored)
@@ -249,6 +261,10 @@ function save(lone)
   local record
   if lone and only_grew then
     record = tail .. added
+  elseif tail_size == 0 and first == last * PAGE then
+    -- The head implies an only entry. Without it the value is short enough for Redis's compact hash, which
+    -- halves what a client that comes once costs.
+    record = pack(FORMAT, COUNTER, window, epoch, newest, oldest, used, gone, base, first, swept, last, 0)
   else
     -- Joined rather than packed, since packing copies a string a byte at a time.
     local length = lone and OPEN or tail_size + #added

@@ -8,6 +8,7 @@ import { ourOptions, redisStore } from "./setup.mjs";
 
 const spec = JSON.parse(process.argv[2]);
 const redis = await makeClient(spec.client, { ...spec.target, enableAutoPipelining: spec.autoPipelining });
+const DONE = { allowed: true };
 let limiter;
 
 const LIBRARIES = {
@@ -34,13 +35,16 @@ const LIBRARIES = {
       tier: (id) => limiter.check(id, { tier: options.tiers.t }),
       peek: (id) => limiter.peek(id),
       charge: (id) => limiter.charge(id),
+      wait: (id) => limiter.wait(id),
+      block: (id) => limiter.block(id, 60_000).then(() => DONE),
+      reset: (id) => limiter.check(id).then((result) => limiter.reset(id).then(() => result)),
       refund: (id) => limiter.check(id).then((result) => limiter.refund(result).then(() => result)),
     };
     return [operations[spec.op] ?? ((id) => limiter.check(id)), (result) => result.allowed];
   },
 };
 
-const address = (n) => Buffer.from(`203.${n >> 16}.${(n >> 8) & 255}.${n & 255}`).toString();
+const address = (n) => Buffer.from(`${spec.idPrefix}.${n >> 16}.${(n >> 8) & 255}.${n & 255}`).toString();
 // Skewed traffic: an identifier's share falls with its rank, as 1/rank.
 const skewed = (n) => Math.floor(spec.ids ** ((n * 0.618033988749895) % 1));
 const ids = Array.from({ length: spec.ids }, (_, n) => address(spec.skewed ? skewed(n) : n));

@@ -22,7 +22,10 @@ options = {
     "tiers": {"t": several if spec["op"] == "limits" else tier},
     "default_tier": "t",
 }
-ids = itertools.cycle([f"203.{n >> 16}.{n >> 8 & 255}.{n & 255}" for n in range(spec["ids"])])
+numbers = range(spec["ids"])
+if spec["skewed"]:
+    numbers = [int(spec["ids"] ** (n * 0.618033988749895 % 1)) for n in numbers]
+ids = itertools.cycle([f"{spec['idPrefix']}.{n >> 16}.{n >> 8 & 255}.{n & 255}" for n in numbers])
 
 
 def ours(limiter):
@@ -31,11 +34,20 @@ def ours(limiter):
     async def refund(identifier):
         return await limiter.refund(await limiter.check(identifier)) is None
 
+    async def reset(identifier):
+        return await limiter.check(identifier) and await limiter.reset(identifier) is None
+
+    async def block(identifier):
+        return await limiter.block(identifier, 60_000) is None
+
     operations = {
         "cost": lambda identifier: limiter.check(identifier, cost=next(costs)),
         "tier": lambda identifier: limiter.check(identifier, tier=tier),
         "peek": limiter.peek,
         "charge": limiter.charge,
+        "wait": limiter.wait,
+        "block": block,
+        "reset": reset,
         "refund": refund,
     }
     return operations.get(spec["op"], limiter.check), limiter

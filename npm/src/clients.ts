@@ -1,9 +1,13 @@
 // Sends a script call through the user's own Redis client.
 
+import type { Writable } from "node:stream";
+
 export interface Transport {
   readonly cluster: boolean;
   /** Something that changes when the client makes a new connection. */
   connection(): unknown;
+  /** Sockets to cork while many small calls are sent, for a client that would write each one separately. */
+  sockets(): (Writable | undefined)[];
   send(command: "eval" | "evalsha", script: string, keys: string[], argument: string): Promise<unknown>;
 }
 
@@ -11,7 +15,8 @@ type IoredisEval = (script: string, keyCount: number, ...rest: string[]) => Prom
 
 interface Ioredis {
   isCluster?: boolean;
-  stream?: unknown;
+  stream?: Writable;
+  nodes?(role: "master"): Ioredis[];
   evalBuffer: IoredisEval;
   evalshaBuffer: IoredisEval;
 }
@@ -33,6 +38,7 @@ function ioredis(client: Ioredis): Transport {
   return {
     cluster: client.isCluster === true,
     connection: () => client.stream,
+    sockets: () => (client.nodes?.("master") ?? [client]).map((node) => node.stream),
     send: (command, script, keys, argument) =>
       command === "eval"
         ? client.evalBuffer(script, keys.length, ...keys, argument)
@@ -46,6 +52,7 @@ function nodeRedis(client: NodeRedis): Transport {
   return {
     cluster: typeof client.getSlotMaster === "function",
     connection: () => client.socketEpoch,
+    sockets: () => [],
     send: (command, script, keys, argument) =>
       binary[command === "eval" ? "eval" : "evalSha"](script, { keys, arguments: [argument] }),
   };

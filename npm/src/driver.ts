@@ -137,7 +137,7 @@ export class Driver {
           this.#take().reject(rows.error());
           break;
         case Row.Call:
-          this.#send(rows.number(), rows.number() === 1, rows.text(), rows.text());
+          this.#sendCalls();
           break;
         case Row.Alarm:
           clearTimeout(this.#timer);
@@ -163,14 +163,31 @@ export class Driver {
     for (const notice of this.core.takeEvents()) this.reporter.announce(notice);
   }
 
-  #send(id: number, needsSource: boolean, keys: string, argument: string): void {
+  /** Where each identifier needs a call of its own, a batch of them still leaves in one write. */
+  #sendCalls(): void {
+    const rows = this.#rows;
+    let corked: ReturnType<Transport["sockets"]> | undefined;
+    for (let more = true; more;) {
+      const id = rows.number();
+      const needsSource = rows.number() === 1;
+      const keys = rows.text();
+      const argument = rows.text();
+      const isSingle = !keys.includes("\n");
+      more = rows.accept(Row.Call);
+      if (more && isSingle && !corked) (corked = this.#transport!.sockets()).forEach((socket) => socket?.cork());
+      this.#send(id, needsSource, isSingle ? [keys] : keys.split("\n"), argument);
+    }
+    corked?.forEach((socket) => socket?.uncork());
+  }
+
+  #send(id: number, needsSource: boolean, keys: string[], argument: string): void {
     let reply: Promise<unknown>;
     try {
       const [source, sha] = this.#script;
       reply = this.#transport!.send(
         needsSource ? "eval" : "evalsha",
         needsSource ? source : sha,
-        keys.includes("\n") ? keys.split("\n") : [keys],
+        keys,
         argument,
       );
     } catch (error) {

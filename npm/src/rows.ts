@@ -43,6 +43,13 @@ export class Rows {
     return this.#numbers[this.#at++]!;
   }
 
+  /** Moves past the next row's tag, if it is this one. */
+  accept(row: Row): boolean {
+    const isNext = (this.#numbers[this.#at] as Row) === row;
+    if (isNext) this.#at++;
+    return isNext;
+  }
+
   /** A number that V8 can keep unboxed when it is small, as most are. */
   whole(): number {
     const value = this.#numbers[this.#at++]!;

@@ -83,13 +83,36 @@ async fn operate(limiter: &Limiter, op: &str, id: &str, tier: &rediswall::Tier) 
         "tier" => limiter.check(Ask::new(id).tier(tier)).await.unwrap().allowed(),
         "peek" => limiter.peek(id).await.unwrap().allowed(),
         "charge" => limiter.charge(id).await.unwrap().allowed(),
+        "wait" => limiter.wait(id).await.unwrap().allowed(),
+        "block" => limiter.block(id, Duration::from_secs(60)).await.is_ok(),
+        "reset" => limiter.check(id).await.unwrap().allowed() && limiter.reset(id).await.is_ok(),
         "refund" => limiter.refund(&limiter.check(id).await.unwrap()).await.is_ok(),
         _ => limiter.check(id).await.unwrap().allowed(),
     }
 }
 
+fn one_script_each(
+    spec: &'static Spec,
+    runtime: &tokio::runtime::Runtime,
+    ids: &'static [String],
+    connection: impl redis::aio::ConnectionLike + Clone + Send + 'static,
+) {
+    let script = &*Box::leak(Box::new(redis::Script::new(FIXED_WINDOW)));
+    let check = move |id: &'static str| {
+        let mut connection = connection.clone();
+        async move {
+            let mut call = script.key(format!("{}:{id}", spec.name));
+            let (count, _ttl): (u64, i64) = call.arg(spec.window_ms).invoke_async(&mut connection).await.unwrap();
+            count <= spec.limit
+        }
+    };
+    on_tasks(spec, runtime, ids, check, || 0);
+}
+
 pub fn run(spec: &Spec) {
-    let ids: &'static [String] = (0..spec.ids).map(address).collect::<Vec<_>>().leak();
+    let skew = |n: usize| (spec.ids as f64).powf(n as f64 * 0.618_033_988_749_895 % 1.0) as usize;
+    let ids = (0..spec.ids).map(|n| address(&spec.id_prefix, if spec.skewed { skew(n) } else { n }));
+    let ids: &'static [String] = ids.collect::<Vec<_>>().leak();
     let (runtime, spec) = (spec.runtime(), &*Box::leak(Box::new(spec.clone())));
     match spec.library.as_str() {
         "governor" => {
@@ -102,20 +125,13 @@ pub fn run(spec: &Spec) {
             let limiter = spec.builder().build_memory().unwrap();
             on_threads(spec, ids, |id| limiter.check(id).unwrap().allowed());
         }
+        "script" if spec.url.starts_with("redis+cluster") => {
+            let client = redis::cluster::ClusterClient::new([spec.url.replace("+cluster", "")]).unwrap();
+            one_script_each(spec, &runtime, ids, runtime.block_on(client.get_async_connection()).unwrap());
+        }
         "script" => {
             let client = redis::Client::open(spec.url.as_str()).unwrap();
-            let connection = runtime.block_on(client.get_multiplexed_async_connection()).unwrap();
-            let script = &*Box::leak(Box::new(redis::Script::new(FIXED_WINDOW)));
-            let check = move |id: &'static str| {
-                let mut connection = connection.clone();
-                async move {
-                    let mut call = script.key(format!("{}:{id}", spec.name));
-                    let (count, _ttl): (u64, i64) =
-                        call.arg(spec.window_ms).invoke_async(&mut connection).await.unwrap();
-                    count <= spec.limit
-                }
-            };
-            on_tasks(spec, &runtime, ids, check, || 0);
+            one_script_each(spec, &runtime, ids, runtime.block_on(client.get_multiplexed_async_connection()).unwrap());
         }
         _ => {
             let (limiter, tier) =

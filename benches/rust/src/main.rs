@@ -22,6 +22,9 @@ pub struct Spec {
     limit: u64,
     window_ms: u64,
     ids: usize,
+    id_prefix: String,
+    /// An identifier's share falls with its rank, as 1/rank.
+    skewed: bool,
     in_flight: usize,
     /// Threads that check, or the runtime's workers. Zero means a current-thread runtime.
     threads: usize,
@@ -58,8 +61,8 @@ impl Spec {
     }
 }
 
-fn address(number: usize) -> String {
-    format!("203.{}.{}.{}", number >> 16, number >> 8 & 255, number & 255)
+fn address(prefix: &str, number: usize) -> String {
+    format!("{prefix}.{}.{}.{}", number >> 16, number >> 8 & 255, number & 255)
 }
 
 async fn serve(spec: &Spec) {

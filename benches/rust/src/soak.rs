@@ -21,7 +21,7 @@ pub async fn spray(spec: &Spec) -> Value {
     while limiter.check("exhausted").await.unwrap().allowed() {}
     let (mut longest, mut escapes, mut resident) = (Duration::ZERO, 0, Vec::new());
     for number in 1..=spec.ids {
-        let id = address(number);
+        let id = address("203", number);
         let start = Instant::now();
         assert!(limiter.check(&id).await.unwrap().allowed());
         longest = longest.max(start.elapsed());

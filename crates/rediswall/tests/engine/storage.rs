@@ -91,6 +91,19 @@ fn a_version_1_log_that_is_open_ended_opens_and_can_be_followed_by_a_note() {
 }
 
 #[test]
+fn a_version_1_log_that_implies_its_only_entry_opens() {
+    let server = Server::start();
+    let head = [(START, 6), (START - 90, 6), (4, 6), (9, 6), (9, 6), (0, 5), (0, 4), (0, 4), (0, 2)];
+    redis::cmd("HSET").arg("rw:n:s{a}").arg("v").arg(counter(&head)).exec(&mut server.connect()).unwrap();
+    let mut rig = Rig::new(Some(&server), options("sliding-window", minute()));
+    assert_eq!(rig.check("a").remaining(), 5);
+    rig.jump(59_910);
+    assert_eq!(rig.remaining("a"), 9);
+    assert!(rig.check("once").allowed());
+    assert!(server.run::<u64>(&["MEMORY", "USAGE", "rw:n:s{once}"]) < 160);
+}
+
+#[test]
 fn a_key_outlives_its_usage_whichever_way_it_was_last_written() {
     let two = json!({ "limits": [{ "limit": 50, "windowMs": 1000 }, { "limit": 50, "windowMs": 60_000 }] });
     for (strategy, letter) in STRATEGIES.into_iter().zip("sftlc".chars()) {
