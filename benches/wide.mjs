@@ -38,6 +38,7 @@ async function dead(scope) {
 }
 
 const TRAFFIC = {
+  "one in flight": { shared: { inFlight: 1 } },
   "100 identifiers": { shared: { ids: 100 } },
   "a million identifiers": { shared: { ids: 1e6 } },
   "skewed traffic": { shared: { ids: 100_000, skewed: true } },
@@ -53,7 +54,11 @@ const perLanguage = (language) =>
       shared: { strategy },
       contenders: OPERATIONS,
     })),
-    ...Object.entries(TRAFFIC).map(([title, more]) => ({ title, contenders: { ...peers[language], ...pair }, ...more })),
+    ...Object.entries(TRAFFIC).map(([title, more]) => ({
+      title,
+      contenders: { ...peers[language], ...pair },
+      ...more,
+    })),
     {
       title: "limits and log lengths",
       shared: { ids: 1000, windowMs: 400 * DAY },

@@ -99,6 +99,23 @@ async def direct():
         )
 
 
+def four_headers(app):
+    """The least that any middleware must do which waits for an answer and reports it."""
+    values = {"limit": 10**9, "remaining": 10**9 - 1, "reset": 1_800_000_000, "policy": "1000000000;w=3600"}
+    headers = [(f"x-ratelimit-{name}".encode(), str(value).encode()) for name, value in values.items()]
+
+    async def middleware(scope, receive, send):
+        def send_with_headers(message):
+            if "headers" in message:
+                message["headers"] = [*message["headers"], *headers]
+            return send(message)
+
+        await asyncio.sleep(0)
+        await app(scope, receive, send_with_headers)
+
+    return middleware
+
+
 def serve():
     import slowapi.util
     import uvicorn
@@ -120,6 +137,8 @@ def serve():
         )
         app.state.limiter = peer
         index = peer.limit(f"{spec['limit']}/hour")(index)
+    elif spec["library"] == "headers":
+        app.add_middleware(four_headers)
     elif spec["op"] == "dependency":
         install(app)
         dependencies = [Depends(RateLimit(**strict))]

@@ -184,12 +184,7 @@ export class Driver {
     let reply: Promise<unknown>;
     try {
       const [source, sha] = this.#script;
-      reply = this.#transport!.send(
-        needsSource ? "eval" : "evalsha",
-        needsSource ? source : sha,
-        keys,
-        argument,
-      );
+      reply = this.#transport!.send(needsSource ? "eval" : "evalsha", needsSource ? source : sha, keys, argument);
     } catch (error) {
       reply = Promise.reject(error as Error);
     }

@@ -102,7 +102,8 @@ fn one_script_each(
         let mut connection = connection.clone();
         async move {
             let mut call = script.key(format!("{}:{id}", spec.name));
-            let (count, _ttl): (u64, i64) = call.arg(spec.window_ms).invoke_async(&mut connection).await.unwrap();
+            let (count, _ttl): (u64, i64) =
+                call.arg(spec.window_ms).invoke_async(&mut connection).await.unwrap();
             count <= spec.limit
         }
     };
@@ -131,7 +132,12 @@ pub fn run(spec: &Spec) {
         }
         "script" => {
             let client = redis::Client::open(spec.url.as_str()).unwrap();
-            one_script_each(spec, &runtime, ids, runtime.block_on(client.get_multiplexed_async_connection()).unwrap());
+            one_script_each(
+                spec,
+                &runtime,
+                ids,
+                runtime.block_on(client.get_multiplexed_async_connection()).unwrap(),
+            );
         }
         _ => {
             let (limiter, tier) =

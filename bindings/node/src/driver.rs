@@ -54,8 +54,8 @@ impl Driver {
             Err(error) => Submitted::Done(Err(error)),
         };
         match &submitted {
-            Submitted::Queued { batch_ready: true } => -(ticket as i32),
-            Submitted::Queued { batch_ready: false } => ticket as i32,
+            Submitted::Queued { batch_ready: true, .. } => -(ticket as i32),
+            Submitted::Queued { batch_ready: false, .. } => ticket as i32,
             Submitted::Done(outcome) => {
                 self.rows.begin();
                 self.answer(Waiter { ticket, trail }, outcome);

@@ -72,8 +72,10 @@ impl Core {
                 (Submitted::Done(outcome), _) => {
                     Answer::new(outcome, trail, driver.courier.gate.as_deref(), &driver.shared)
                 }
-                (Submitted::Queued { batch_ready }, None) => {
-                    if batch_ready {
+                (Submitted::Queued { batch_ready, is_lone }, None) => {
+                    // Redis answers the other thread while a busy loop is still on its next request, so
+                    // every check would seem lone. The flush at the end of the loop's turn is soon enough.
+                    if batch_ready && !is_lone {
                         running.flush()?;
                     }
                     return Ok(py.Ellipsis());

@@ -154,7 +154,7 @@ fn respell(value: Value, casing: Casing) -> Value {
     match value {
         Value::Object(fields) => fields
             .into_iter()
-            .map(|(key, value)| (casing.spell(&key).into_owned(), respell(value, casing)))
+            .map(|(key, value)| (casing.spell(&key).into_string(), respell(value, casing)))
             .collect(),
         Value::Array(items) => items.into_iter().map(|item| respell(item, casing)).collect(),
         other => other,

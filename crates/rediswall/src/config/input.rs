@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
 
-use heck::ToLowerCamelCase;
+use compact_str::CompactString;
 use smallvec::SmallVec;
 
 /// Text as UTF-8, with any lone surrogate kept as its three bytes.
@@ -34,11 +34,15 @@ pub enum Casing {
 }
 
 impl Casing {
-    pub(crate) fn spell(self, snake: &str) -> Cow<'_, str> {
-        match self {
-            Self::Camel if snake.contains('_') => snake.to_lower_camel_case().into(),
-            _ => snake.into(),
+    /// It runs for each field of a tier object, so it must not allocate.
+    pub(crate) fn spell(self, snake: &str) -> CompactString {
+        let mut words = snake.split(|letter| letter == '_' && self == Self::Camel);
+        let mut name = CompactString::new(words.next().unwrap_or_default());
+        for (initial, rest) in words.filter_map(|word| word.split_at_checked(1)) {
+            name.extend(initial.chars().map(|letter| letter.to_ascii_uppercase()));
+            name.push_str(rest);
         }
+        name
     }
 }
 
@@ -179,7 +183,8 @@ impl<'a, I: Input> Fields<'a, I> {
     /// Refuses any other key, since a misspelt option would otherwise pass silently.
     pub fn only(&self, known: &[&str]) -> Result<(), String> {
         let known: Vec<_> = known.iter().map(|name| I::CASING.spell(name)).collect();
-        let Some(key) = self.object.keys().into_iter().find(|key| !known.iter().any(|name| name == key))
+        let Some(key) =
+            self.object.keys().into_iter().find(|key| !known.iter().any(|name| name == key.as_str()))
         else {
             return Ok(());
         };

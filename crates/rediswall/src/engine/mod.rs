@@ -47,6 +47,8 @@ pub enum Submitted {
     /// It waits for [`Engine::flush`], which should come at once if `batch_ready`.
     Queued {
         batch_ready: bool,
+        /// The batch is this operation alone.
+        is_lone: bool,
     },
 }
 
@@ -154,15 +156,24 @@ impl<W> Engine<W> {
         self.sequence += 1;
         self.waiting += 1;
         shard.queue.push_back(Waiting { op, waiter: waiter(), serial: self.sequence, attempts: 0 });
-        // Sending half of the usual crowd early lets Redis work while the rest are still asking.
-        let is_half = shard.queue.len() == self.company.div_ceil(2).clamp(SMALLEST_HALF, BATCH_SIZE);
-        Submitted::Queued { batch_ready: is_half || self.is_lone() }
+        let queued = shard.queue.len();
+        Submitted::Queued { batch_ready: queued == self.enough(), is_lone: queued == 1 }
     }
 
-    /// Whether the caller has been asking one at a time, and so would gain nothing by waiting for company.
+    /// How many operations are worth sending without waiting for more.
     #[inline]
-    pub fn is_lone(&self) -> bool {
-        self.waiting == 1 && self.company == 1
+    fn enough(&self) -> usize {
+        match (self.waiting, self.company) {
+            // A caller that has been asking one at a time would gain nothing by waiting for company.
+            (1, 1) => 1,
+            // Sending half of the usual crowd early lets Redis work while the rest are still asking.
+            (_, company) => company.div_ceil(2).clamp(SMALLEST_HALF, BATCH_SIZE),
+        }
+    }
+
+    /// How many operations are queued, unless that is enough to send.
+    pub fn unready(&self) -> Option<usize> {
+        Some(self.shards.iter().map(|shard| shard.queue.len()).sum()).filter(|&queued| queued < self.enough())
     }
 
     fn fall_back(&mut self, op: Op, index: usize, now: Now) -> Outcome {

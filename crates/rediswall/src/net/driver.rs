@@ -93,6 +93,19 @@ impl<C: Courier> Driver<C> {
         self.wake.notify_one();
     }
 
+    /// Lets other tasks add their checks to the batch, for as long as they keep coming.
+    async fn gather(&self) {
+        let mut known = 0;
+        while let Some(queued) = self.unready().filter(|&queued| queued > known) {
+            known = queued;
+            yield_now().await;
+        }
+    }
+
+    fn unready(&self) -> Option<usize> {
+        self.engine.lock().unready()
+    }
+
     pub fn is_running(&self) -> bool {
         self.running.load(Ordering::Acquire)
     }
@@ -163,7 +176,7 @@ async fn run<C: Courier>(running: Running<C>) {
         if is_crowd {
             // Those tasks ask again before the next reply is read, so Redis is not left idle meanwhile.
             yield_now().await;
-            continue;
+            driver.gather().await;
         }
         tokio::select! {
             biased;
@@ -172,14 +185,9 @@ async fn run<C: Courier>(running: Running<C>) {
                 // After a stall, the connection's task must get to read before anything is called late.
                 yield_now().await;
             }
-            () = std::future::ready(()), if !replies.is_empty() => {}
+            () = std::future::ready(()), if is_crowd || !replies.is_empty() => {}
             Some(reply) = flights.next() => replies.push_back(reply),
-            () = driver.wake.notified() => {
-                // Other tasks that are ready get to add their checks to the batch.
-                if !driver.engine.lock().is_lone() {
-                    yield_now().await;
-                }
-            }
+            () = driver.wake.notified() => driver.gather().await,
         }
         replies.extend(arrived(&mut flights));
     }
