@@ -14,6 +14,7 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 ASGIApp = Callable[[Scope, Receive, Send], Awaitable[None]]
+Admit = Callable[[Scope], Awaitable[ASGIApp | None]]
 
 _STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _ENDS = ("http.response.body", "http.response.pathsend", "websocket.http.response.body", "websocket.accept")
@@ -31,7 +32,7 @@ class Response(NamedTuple):
 class Passage:
     """Stands between the server and the application, and is found at `scope["rediswall"]`."""
 
-    __slots__ = ("_ahead", "_receive", "_send", "headers", "on_finish", "response", "trail")
+    __slots__ = ("_receive", "_send", "ahead", "headers", "on_finish", "response", "trail")
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.trail: Trail | None = None
@@ -40,21 +41,24 @@ class Passage:
         self._receive = receive
         self._send = send
         self.response: Response | None = None
-        self._ahead: deque[asyncio.Future[Message]] | None = None
+        self.ahead: deque[asyncio.Future[Message]] | None = None
         scope["rediswall"] = self
 
     def receive(self) -> Awaitable[Message]:
-        return self._ahead.popleft() if self._ahead else self._receive()
+        return self.ahead.popleft() if self.ahead else self._receive()
 
-    async def send(self, message: Message) -> None:
-        kind = message["type"]
-        if kind in _STARTS:
+    def send(self, message: Message) -> Awaitable[None]:
+        if message["type"] in _STARTS:
             headers = [*message.get("headers", ()), *self.headers.items()]
             message = {**message, "headers": headers}
             self.response = Response(message.get("status", 101), headers) if self.on_finish else None
+        if self.response and message["type"] in _ENDS and not message.get("more_body"):
+            return self._send_last(message, self.response)
+        return self._send(message)
+
+    async def _send_last(self, message: Message, response: Response) -> None:
         await self._send(message)
-        if self.response and kind in _ENDS and not message.get("more_body"):
-            await self.finish(self.response)
+        await self.finish(response)
 
     async def finish(self, response: Response) -> None:
         while self.on_finish:
@@ -62,7 +66,7 @@ class Passage:
 
     async def hold(self, seconds: float) -> bool:
         """Waits for a leaky bucket. False if the client hangs up first."""
-        ahead = self._ahead = self._ahead or deque()
+        ahead = self.ahead = self.ahead or deque()
         timer = asyncio.ensure_future(asyncio.sleep(seconds))
         size = 0
         try:
@@ -80,23 +84,21 @@ class Passage:
             timer.cancel()
         return True
 
-    def end(self) -> None:
-        for reading in self._ahead or ():
-            reading.cancel()
 
-
-async def enter(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Calls `app` with a passage in its scope, which is a new one unless an outer limiter made it."""
+async def enter(app: ASGIApp, scope: Scope, receive: Receive, send: Send, admit: Admit | None = None) -> None:
+    """Calls `app`, or what `admit` gives in its place, with a passage in the scope. That is a new one unless
+    an outer limiter made it."""
     if "rediswall" in scope:
-        return await app(scope, receive, send)
+        return await ((admit and await admit(scope)) or app)(scope, receive, send)
     passage = Passage(scope, receive, send)
     try:
-        await app(scope, passage.receive, passage.send)
+        await ((admit and await admit(scope)) or app)(scope, passage.receive, passage.send)
     except Exception:
         # Something further out answers this with a 500, which does not pass through here.
         if passage.response is None:
             await passage.finish(Response(500, []))
         raise
     finally:
-        passage.end()
+        for reading in passage.ahead or ():
+            reading.cancel()
         del scope["rediswall"]

@@ -11,6 +11,7 @@ from ._errors import ConfigError
 from ._limiter import AsyncLimiter
 from ._native import JSON_TYPE, RateLimitResult
 from ._passage import ASGIApp, Passage, Receive, Response, Scope, Send, enter
+from ._port import current_port
 from ._types import Identifier, LimiterOptions, TierChoice
 
 if TYPE_CHECKING:
@@ -78,23 +79,29 @@ class RedisWall:
 
     def __init__(self, **options: Unpack[MiddlewareOptions]) -> None:
         self._options: dict[str, Any] = dict(options)
+        self._has_resolvers = any(map(self._options.get, ("skip", "identifier_fn", "tier_fn", "cost_fn")))
         self.limiter: AsyncLimiter = _MiddlewareLimiter(**self._options)
         """The limiter behind this wall."""
 
     async def _admit(self, scope: Scope) -> ASGIApp | None:
         """Decides a request. Returns what is to answer it in the application's place, if anything."""
         option, limiter = self._options.get, self.limiter
-        if (skip := option("skip")) and await _call(skip, scope):
-            return None
-        chosen = (resolve_id := option("identifier_fn")) and await _call(resolve_id, scope)
-        tier = (resolve_tier := option("tier_fn")) and await _call(resolve_tier, scope)
-        cost = (resolve_cost := option("cost_fn")) and await _call(resolve_cost, scope)
+        chosen = tier = cost = None
+        if self._has_resolvers:
+            if (skip := option("skip")) and await _call(skip, scope):
+                return None
+            chosen = (resolve_id := option("identifier_fn")) and await _call(resolve_id, scope)
+            tier = (resolve_tier := option("tier_fn")) and await _call(resolve_tier, scope)
+            cost = (resolve_cost := option("cost_fn")) and await _call(resolve_cost, scope)
         address = (scope.get("client") or ("",))[0] or ""
         forwarded = [value for name, value in scope["headers"] if name == b"x-forwarded-for"]
-        client = (chosen, address, b",".join(forwarded).decode("latin-1"))
+        client = (chosen, address, b",".join(forwarded).decode("latin-1") if forwarded else "")
 
         passage: Passage = scope["rediswall"]
-        answer = await limiter._run(limiter._core.admit, client, tier, cost, passage.trail)
+        port = current_port()
+        answer = limiter._core.admit(client, tier, cost, passage.trail, port.post)
+        if answer is ...:
+            answer = await port.queued(limiter._core)
         result, headers, refusal, delay_ms, passage.trail = answer
         passage.headers.update(headers)
         if result is not None:
@@ -139,9 +146,6 @@ class RedisWallMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] in ("http", "websocket"):
-            await enter(self._guard, scope, receive, send)
+            await enter(self.app, scope, receive, send, self._wall._admit)
         else:
             await self.app(scope, receive, send)
-
-    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (await self._wall._admit(scope) or self.app)(scope, receive, send)

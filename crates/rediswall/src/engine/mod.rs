@@ -42,6 +42,10 @@ const SMALLEST_HALF: usize = 32;
 const MAX_WAITING: usize = 1_000_000;
 
 /// What became of a submitted operation.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is matched at once, and boxing would cost each local check"
+)]
 pub enum Submitted {
     Done(Outcome),
     /// It waits for [`Engine::flush`], which should come at once if `batch_ready`.
