@@ -1,8 +1,10 @@
 import asyncio
 import contextvars
+import gc
 import logging
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -38,6 +40,25 @@ def test_every_operation_reaches_redis_from_either_limiter(server):
         assert blocking.wait("a").remaining == 9
 
     asyncio.run(scenario())
+
+
+def test_a_blocking_limiter_can_be_subclassed_and_is_collected_from_a_cycle():
+    class Shouting(Limiter):
+        def __init__(self, limit):
+            super().__init__(**options(limit), on_error=self.complain)
+
+        def complain(self, error):
+            raise error
+
+        def check(self, identifier, **rest):
+            return super().check(identifier.upper(), **rest)
+
+    limiter = Shouting(5)
+    assert limiter.wait("a", cost=2).remaining == limiter.peek(identifier="A").remaining == 3
+    reference = weakref.ref(limiter)
+    del limiter
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_result_shows_its_fields():

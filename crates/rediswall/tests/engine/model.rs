@@ -19,6 +19,8 @@ enum Scale {
     Corners,
     /// Logs of many pages.
     Long,
+    /// Small limits, and full batches in which many people ask the same.
+    Crowd,
 }
 
 struct Tier {
@@ -27,7 +29,7 @@ struct Tier {
     rules: Vec<Limit>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 enum Action {
     Ask(Query, usize, u64),
     /// Of the earlier action with this number.
@@ -42,7 +44,7 @@ fn pick(rng: &mut Rng, values: &[u64]) -> u64 {
 
 fn random_tier(rng: &mut Rng, strategy: &str, scale: Scale) -> (Value, Vec<Limit>) {
     let (limits, windows): (&[u64], &[u64]) = match scale {
-        Scale::Small => (&[0, 1, 2, 3, 5, 7, 10, 10, 30], &[1, 70, 1000]),
+        Scale::Small | Scale::Crowd => (&[0, 1, 2, 3, 5, 7, 10, 10, 30], &[1, 70, 1000]),
         Scale::Corners => (&[1, 7, 999_999_937, MAX_UNITS - 11, MAX_UNITS], &[3, 86_400_001, MAX_WINDOW]),
         Scale::Long => (&[300, 900, 2000], &[700, 4000]),
     };
@@ -153,7 +155,11 @@ fn agree(server: &Server, strategy: &'static str, scale: Scale, seed: u64) {
         let rig = Rig::new(in_redis.then_some(server), options.clone());
         (name, Subject { rig, batched: name == "batched", decisions: Vec::new() })
     });
-    let (people, rounds, most) = if scale == Scale::Long { (1, 1200, 2) } else { (3, 60, 12) };
+    let (people, rounds, most) = match scale {
+        Scale::Long => (1, 1200, 2),
+        Scale::Crowd => (140, 12, 2),
+        Scale::Small | Scale::Corners => (3, 60, 12),
+    };
     let mut models: Vec<_> = (0..people).map(|_| Naive::new(strategy)).collect();
     let (mut history, mut now) = (Vec::<(usize, Action)>::new(), crate::rig::START + rng.u64(..1000));
     for _ in 0..rounds {
@@ -169,6 +175,9 @@ fn agree(server: &Server, strategy: &'static str, scale: Scale, seed: u64) {
             if let Action::Ask(Query::Check, tier, cost) = action {
                 let repeats = if rng.u8(..4) == 0 { rng.usize(..5) } else { 0 };
                 history.extend((0..repeats).map(|_| (who, Action::Ask(Query::Check, tier, cost))));
+            }
+            if scale == Scale::Crowd && matches!(action, Action::Ask(..)) {
+                history.extend((0..who).map(|other| (other, action)));
             }
             history.push((who, action));
         }
@@ -231,4 +240,9 @@ fn all_agree_at_the_corners_of_the_ranges() {
 #[test]
 fn all_agree_on_logs_of_many_pages() {
     search(&["sliding-window"], Scale::Long, 3);
+}
+
+#[test]
+fn all_agree_on_crowds() {
+    search(&STRATEGIES, Scale::Crowd, 3);
 }
