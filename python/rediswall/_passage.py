@@ -32,7 +32,7 @@ class Response(NamedTuple):
 class Passage:
     """Stands between the server and the application, and is found at `scope["rediswall"]`."""
 
-    __slots__ = ("_receive", "_send", "ahead", "headers", "on_finish", "response", "trail")
+    __slots__ = ("_receive", "_send", "ahead", "finishing", "headers", "on_finish", "response", "trail")
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.trail: Trail | None = None
@@ -42,6 +42,7 @@ class Passage:
         self._send = send
         self.response: Response | None = None
         self.ahead: deque[asyncio.Future[Message]] | None = None
+        self.finishing: asyncio.Future[None] | None = None
         scope["rediswall"] = self
 
     def receive(self) -> Awaitable[Message]:
@@ -58,7 +59,9 @@ class Passage:
 
     async def _send_last(self, message: Message, response: Response) -> None:
         await self._send(message)
-        await self.finish(response)
+        # A streaming response cancels the task that sent it as soon as it is complete.
+        self.finishing = asyncio.ensure_future(self.finish(response))
+        await asyncio.shield(self.finishing)
 
     async def finish(self, response: Response) -> None:
         while self.on_finish:
@@ -93,6 +96,8 @@ async def enter(app: ASGIApp, scope: Scope, receive: Receive, send: Send, admit:
     passage = Passage(scope, receive, send)
     try:
         await ((admit and await admit(scope)) or app)(scope, passage.receive, passage.send)
+        if passage.finishing:
+            await passage.finishing
     except Exception:
         # Something further out answers this with a 500, which does not pass through here.
         if passage.response is None:

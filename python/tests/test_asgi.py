@@ -67,6 +67,26 @@ def test_an_unhandled_exception_is_a_500_to_refund_if():
         assert [client.get("/", headers={"connection": "close"}).status_code for _ in range(3)] == [500] * 3
 
 
+def test_a_refund_if_that_awaits_survives_the_end_of_a_stream():
+    async def refund_if(_, response):
+        await asyncio.sleep(0.01)
+        return response.status >= 500
+
+    app = FastAPI()
+    app.get("/")(lambda: StreamingResponse(iter([b"x"]), 503))
+    wall = RedisWallMiddleware(app, **options(1, refund_if=refund_if))
+    finished = threading.Semaphore(0)
+
+    async def outer(scope, receive, send):
+        await wall(scope, receive, send)
+        finished.release()
+
+    with serving(outer) as client:
+        for _ in range(3):
+            assert client.get("/").status_code == 503
+            assert finished.acquire(timeout=10)
+
+
 def test_responses_stream_without_buffering():
     app, first_was_read = FastAPI(), threading.Event()
 

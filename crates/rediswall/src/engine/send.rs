@@ -90,7 +90,10 @@ impl<W> Engine<W> {
         if self.shards[index].sweep.is_running() {
             self.write_back(index, now);
         }
-        self.shards[index].needs_source = false;
+        let shard = &mut self.shards[index];
+        shard.needs_source = false;
+        shard.held_since_us =
+            (!shard.queue.is_empty()).then(|| shard.held_since_us.unwrap_or(self.awake.elapsed_us));
     }
 
     /// Sends one batch of debts at a time, so that checks never queue behind much of it.
@@ -138,6 +141,9 @@ impl<W> Engine<W> {
     pub(super) fn launch(&mut self, index: usize, purpose: Purpose, steps: Vec<Step<W>>, now: Now) {
         let shard = &mut self.shards[index];
         let (is_work, is_probe) = (purpose == Purpose::Work, purpose == Purpose::Probe);
+        // Time spent in the queue behind unanswered calls comes off this one's.
+        let silent_since_us = shard.held_since_us.filter(|_| is_work).unwrap_or(self.awake.elapsed_us);
+        let waited_us = self.awake.elapsed_us - silent_since_us;
         let header = Header {
             asks_time: is_probe || !matches!(shard.clock, RedisClock::Refused),
             asks_slots: is_probe && self.cluster,
@@ -146,7 +152,7 @@ impl<W> Engine<W> {
             callers_time: now.unix_ms,
             // Redis's clock is read in whole milliseconds, so the last one is left out.
             deadline: if is_work {
-                shard.clock.read(now, self.awake.patience_us.max(2000) - 1000)
+                shard.clock.read(now, self.awake.patience_us.max(2000).saturating_sub(1000 + waited_us))
             } else {
                 1 << 47
             },
@@ -174,7 +180,7 @@ impl<W> Engine<W> {
             round: self.round,
             era: shard.breaker.era,
             sent_us: now.steady_us,
-            silent_since_us: self.awake.elapsed_us,
+            silent_since_us,
         });
     }
 }

@@ -34,7 +34,7 @@ pub(super) struct Flight<W> {
     /// The breaker's era when it left.
     pub era: u64,
     pub sent_us: u64,
-    /// On the awake clock: when it left, or when the call ahead of it was answered.
+    /// On the awake clock: when its operations began to wait, or when the call ahead of it was answered.
     pub silent_since_us: u64,
 }
 
@@ -50,6 +50,8 @@ pub(super) struct Shard<W> {
     pub queue: VecDeque<Waiting<W>>,
     /// How many at the front of the queue have been handed back by Redis.
     pub returned: usize,
+    /// On the awake clock: since when the queue has been held back without a word from Redis.
+    pub held_since_us: Option<u64>,
     pub flights: VecDeque<Flight<W>>,
     pub breaker: Breaker,
     pub clock: RedisClock,
@@ -96,6 +98,7 @@ impl<W> Shard<W> {
         Self {
             queue: VecDeque::new(),
             returned: 0,
+            held_since_us: None,
             flights: VecDeque::new(),
             breaker: Breaker::default(),
             clock: RedisClock::default(),
@@ -130,6 +133,7 @@ impl<W> Shard<W> {
     pub fn land(&mut self, id: u64, answered: Option<&Awake>) -> Option<Flight<W>> {
         let index = self.flights.iter().position(|flight| flight.id == id)?;
         let flight = self.flights.remove(index)?;
+        self.held_since_us.take_if(|_| answered.is_some());
         if let Some(next) = self.flights.get_mut(index) {
             let heard_us = answered.map_or(flight.silent_since_us, |awake| awake.elapsed_us);
             next.silent_since_us = next.silent_since_us.max(heard_us);
@@ -148,7 +152,7 @@ impl<W> Shard<W> {
     }
 
     pub fn take_queue(&mut self) -> VecDeque<Waiting<W>> {
-        self.returned = 0;
+        (self.returned, self.held_since_us) = (0, None);
         std::mem::take(&mut self.queue)
     }
 

@@ -61,8 +61,9 @@ impl<M: Meter> Partition<M> {
         self.tally[row][usize::from(allowed)] += 1;
     }
 
-    /// Must be followed by [`push`](Self::push). Prepares for that account, which must replace others if the store is `full`, or if this
-    /// partition has reached its `capacity`. Returns how many evicted accounts still had usage.
+    /// Prepares for one more account, which must replace others if the store is `full`, or if this
+    /// partition has reached its `capacity`. Returns how many evicted accounts still had usage. Nothing can
+    /// be found until that account is pushed.
     ///
     /// A scan comes only after the partition has grown or turned over by a fixed share, so its cost per
     /// account is constant.

@@ -133,6 +133,22 @@ fn silence_is_given_up_on_within_the_timeout_however_long_the_queue() {
 }
 
 #[test]
+fn a_batch_that_fills_slowly_during_a_silence_gets_no_fresh_timeout() {
+    let server = Server::start();
+    let mut rig = rig(&server, true);
+    rig.link = Link::Silent;
+    let mut tickets = Vec::new();
+    for turn in 0..400_usize {
+        tickets.push(start_check(&mut rig));
+        rig.pass(2);
+        // The check from 500 ms ago.
+        if let Some(&ticket) = tickets.get(turn.wrapping_sub(249)) {
+            assert_eq!(source(&mut rig, ticket), Some(Source::Fallback), "turn {turn}");
+        }
+    }
+}
+
+#[test]
 fn a_stall_of_our_own_is_not_held_against_redis() {
     let server = Server::start();
     let mut rig = rig(&server, true);
