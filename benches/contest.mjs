@@ -91,7 +91,7 @@ function verify(label, spec, slices) {
  * Gives each contender's slices, by label. `contenders` maps labels to specs, which extend `shared`.
  * `backend` may start something other than one Redis.
  */
-export function contest({ language, shared, contenders, rounds = 7, sliceMs = 300, backend = startRedis }) {
+export function contest({ language, shared, contenders, rounds = 21, sliceMs = 150, backend = startRedis }) {
   return scoped(async (scope) => {
     const server = await backend(scope);
     const entries = [];
@@ -105,7 +105,7 @@ export function contest({ language, shared, contenders, rounds = 7, sliceMs = 30
         ...own,
       };
       const slice = await launch(scope, spec.language ?? language, spec);
-      entries.push({ label, spec, slice, slices: [await slice(Math.min(sliceMs * 2, 2000))] });
+      entries.push({ label, spec, slice, slices: [await slice(Math.min(sliceMs * 4, 2000))] });
     }
     for (let round = 0; round < rounds; round++) {
       for (const { slice, slices } of round % 2 ? entries.toReversed() : entries) {

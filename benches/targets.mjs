@@ -65,8 +65,8 @@ export const NODE = [
     title: "Express, 100 connections",
     shared: { framework: "express", inFlight: 100 },
     // Node accepts one connection in each turn of its loop, so a shorter slice would mostly time that.
-    sliceMs: 3000,
-    rounds: 7,
+    sliceMs: 2000,
+    rounds: 9,
     contenders: {
       ...expressPeers,
       "four headers only": { library: "headers", aside: true },
@@ -128,6 +128,7 @@ export const PYTHON = [
 
 export const rustPeers = {
   "one script per check, one thread": { peer: true, library: "script" },
+  "one script per check, TCP_NODELAY": { peer: true, library: "script", noDelay: true },
   "one script per check, two workers": { peer: true, library: "script", threads: 2 },
 };
 const tasks = (goal) => ({ ...rustPeers, "one thread": { goal }, "two workers": { threads: 2, goal } });
@@ -154,4 +155,4 @@ export const RUST = [
     },
     chart: "token-bucket",
   })),
-].map((contest) => ({ language: "rust", rounds: 21, ...contest }));
+].map((contest) => ({ language: "rust", ...contest }));

@@ -110,6 +110,6 @@ const nodeOnly = [
 ].map((it) => ({ ...it, language: "node", title: `node: ${it.title}` }));
 
 export const WIDE = [...["node", "python", "rust"].flatMap(perLanguage), ...nodeOnly, ...adapters].map((it) => ({
-  rounds: 3,
+  rounds: 5,
   ...it,
 }));

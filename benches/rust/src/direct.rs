@@ -6,6 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use governor::{Quota, RateLimiter};
+use redis::IntoConnectionInfo;
+use redis::cluster::ClusterClient;
+use redis::io::tcp::TcpSettings;
 use rediswall::{Ask, Limiter, Source};
 use serde_json::json;
 
@@ -115,6 +118,7 @@ pub fn run(spec: &Spec) {
     let ids = (0..spec.ids).map(|n| address(&spec.id_prefix, if spec.skewed { skew(n) } else { n }));
     let ids: &'static [String] = ids.collect::<Vec<_>>().leak();
     let (runtime, spec) = (spec.runtime(), &*Box::leak(Box::new(spec.clone())));
+    let tcp = TcpSettings::default().set_nodelay(spec.no_delay);
     match spec.library.as_str() {
         "governor" => {
             let period = Duration::from_millis(spec.window_ms).div_f64(spec.limit as f64);
@@ -127,11 +131,14 @@ pub fn run(spec: &Spec) {
             on_threads(spec, ids, |id| limiter.check(id).unwrap().allowed());
         }
         "script" if spec.url.starts_with("redis+cluster") => {
-            let client = redis::cluster::ClusterClient::new([spec.url.replace("+cluster", "")]).unwrap();
+            let client =
+                ClusterClient::builder([spec.url.replace("+cluster", "")]).tcp_settings(tcp).build().unwrap();
             one_script_each(spec, &runtime, ids, runtime.block_on(client.get_async_connection()).unwrap());
         }
         "script" => {
-            let client = redis::Client::open(spec.url.as_str()).unwrap();
+            let client =
+                redis::Client::open(spec.url.as_str().into_connection_info().unwrap().set_tcp_settings(tcp))
+                    .unwrap();
             one_script_each(
                 spec,
                 &runtime,

@@ -28,6 +28,7 @@ pub struct Spec {
     in_flight: usize,
     /// Threads that check, or the runtime's workers. Zero means a current-thread runtime.
     threads: usize,
+    no_delay: bool,
     port: u16,
 }
 

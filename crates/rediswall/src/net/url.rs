@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use redis::cluster::ClusterClient;
+use redis::io::tcp::TcpSettings;
 use redis::sentinel::{SentinelClient, SentinelClientBuilder, SentinelServerType};
 use redis::{
     Client, ClientTlsConfig, ConnectionInfo, IntoConnectionInfo, RedisError, TlsCertificates, TlsMode,
@@ -96,7 +97,7 @@ impl Target {
         // Twemproxy hangs up on the CLIENT SETINFO that would otherwise open each connection.
         let quiet = |node: ConnectionInfo| {
             let settings = node.redis_settings().clone().set_skip_set_lib_name();
-            node.set_redis_settings(settings)
+            node.set_tcp_settings(tcp()).set_redis_settings(settings)
         };
         let nodes: Vec<_> = nodes.map_err(refused)?.into_iter().map(quiet).collect();
         if nodes[0].redis_settings().db() < 0 {
@@ -111,7 +112,11 @@ impl Target {
         let server = match (kind, certificates) {
             ("cluster", certificates) => {
                 // The engine decides what to send again, and when to give up.
-                let builder = ClusterClient::builder(nodes).retries(3).min_retry_wait(1).max_retry_wait(50);
+                let builder = ClusterClient::builder(nodes)
+                    .tcp_settings(tcp())
+                    .retries(3)
+                    .min_retry_wait(1)
+                    .max_retry_wait(50);
                 certificates
                     .into_iter()
                     .fold(builder, |builder, it| builder.certs(it))
@@ -166,6 +171,7 @@ impl Sentinels {
         let (node, settings) = (&self.nodes[index], self.nodes[index].redis_settings());
         let mut builder =
             SentinelClientBuilder::new([node.addr().clone()], &self.service, SentinelServerType::Master)?
+                .set_client_to_redis_tcp_settings(tcp())
                 .set_client_to_redis_db(settings.db());
         if self.tls {
             builder = builder.set_client_to_redis_tls_mode(TlsMode::Secure);
@@ -185,4 +191,9 @@ impl Sentinels {
         builder = self.username.iter().fold(builder, SentinelClientBuilder::set_client_to_sentinel_username);
         self.password.iter().fold(builder, SentinelClientBuilder::set_client_to_sentinel_password).build()
     }
+}
+
+/// Without this the kernel holds each batch back until the one before it has been acknowledged.
+fn tcp() -> TcpSettings {
+    TcpSettings::default().set_nodelay(true)
 }
