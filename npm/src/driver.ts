@@ -4,19 +4,16 @@ import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 import { type Transport, transportFor } from "./clients";
 import { addon, type Core, type Entries, type RowText, type Ticket, translated } from "./native";
 import { Reporter } from "./reporter";
-import type { Stub } from "./result";
+import { Stub } from "./result";
 import { Row, Rows } from "./rows";
 import { LONGEST_TIMER_MS } from "./sleep";
 import type { LimiterConfig } from "./types";
 
-const ignore = (): void => undefined;
-
 // One executor for every promise, which spares each check a closure.
-let lastResolve: Stub["resolve"] = ignore;
-let lastReject: Stub["reject"] = ignore;
+let capturing: Stub;
 function capture(resolve: Stub["resolve"], reject: Stub["reject"]): void {
-  lastResolve = resolve;
-  lastReject = reject;
+  capturing.resolve = resolve;
+  capturing.reject = reject;
 }
 
 export class Driver {
@@ -45,19 +42,10 @@ export class Driver {
 
   /** The answer to an operation that the core has just taken. A refund of it will need `id` and `address`. */
   answer<T>(ticket: Ticket, id?: unknown, address?: unknown): Promise<T> {
-    const stub: Stub = {
-      issuer: this,
-      id,
-      address,
-      receipt: undefined,
-      trail: undefined,
-      resolve: ignore,
-      reject: ignore,
-    };
+    const stub = new Stub(this, id, address);
     if (ticket === 0) return this.#answerNow(stub) as Promise<T>;
+    capturing = stub;
     const promise = new Promise(capture) as Promise<T>;
-    stub.resolve = lastResolve;
-    stub.reject = lastReject;
     this.#pending[Math.abs(ticket)] = stub;
     if (ticket < 0) {
       this.#flush();

@@ -1,14 +1,24 @@
 import type { RateLimitResult, Source } from "./types";
 
-/** What is needed to answer an operation, and later to refund it or stack another limiter on its request. */
-export interface Stub {
-  readonly issuer: unknown;
-  readonly id: unknown;
-  readonly address: unknown;
-  receipt: number[] | undefined;
-  trail: number[] | undefined;
-  resolve: (value: unknown) => void;
-  reject: (error: unknown) => void;
+const ignore = (): void => undefined;
+
+/**
+ * What is needed to answer an operation, and later to refund it or stack another limiter on its request.
+ *
+ * A class, since V8 may take to making an object literal in the old generation, where a dead one keeps its promise and
+ * result alive. That costs about a third of the throughput.
+ */
+export class Stub {
+  receipt: number[] | undefined = undefined;
+  trail: number[] | undefined = undefined;
+  resolve: (value: unknown) => void = ignore;
+  reject: (error: unknown) => void = ignore;
+
+  constructor(
+    readonly issuer: unknown,
+    readonly id: unknown,
+    readonly address: unknown,
+  ) {}
 }
 
 export class Result implements RateLimitResult {
