@@ -92,7 +92,18 @@ const adapters = Object.entries({ fastify: "node", koa: "node", hono: "node", ax
   }),
 );
 
+/** The peers have these operations too, though rate-limit-redis has no charge or block. */
+const SHARED_OPERATIONS = ["peek", "charge", "block", "check, then refund", "check, then reset"].map((title) => {
+  const hasIt = ([, { library }]) => library !== "rate-limit-redis" || !["charge", "block"].includes(title);
+  return {
+    title: `${title}, against the peers`,
+    shared: OPERATIONS[title],
+    contenders: { ...Object.fromEntries(Object.entries(peers.node).filter(hasIt)), ...pair },
+  };
+});
+
 const nodeOnly = [
+  ...SHARED_OPERATIONS,
   {
     title: "clients",
     contenders: {

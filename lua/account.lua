@@ -3,26 +3,42 @@
 --   RESET    missing usage was reset on purpose, so a write-back must not restore it
 --   APPLIED  the last refund or reset from `sender`, so that a resend does nothing
 
-local counters, expiries, blocked, reset_until, fresh_epoch
-local others, others_until -- other senders' APPLIED notes as they are stored, and when the last expires
+-- The tables serve every key in turn, since making one costs as much as a command.
+local lengths, counters, expiries = {}, {}, {} -- the windows in order, and each one's record and expiry
+local blocked, reset_until, fresh_epoch
+local others -- other senders' APPLIED notes, as they are stored
 local applied, applied_until -- this sender's
+local needed_until, stored_until -- how long the key must last, and how long it is known to
+local just_loaded -- the window of the counter in hand, if nothing has touched it since
+
+-- Puts the counter in hand among the rest.
+local function keep(record, expires)
+  if not counters[window] then
+    lengths[#lengths + 1] = window
+    if lengths[2] then table.sort(lengths) end
+  end
+  counters[window], expiries[window] = record, expires
+  local step = period_of(window)
+  local period_end = expires - expires % step + step
+  if period_end > needed_until then needed_until = period_end end
+end
 
 local function parse(value)
-  counters, expiries, chores, blocked, reset_until = {}, {}, nil, 0, 0
-  others, others_until, applied, applied_until = '', 0, 0, 0
-  if not value then return end
-  if type(value) ~= 'string' or value == '' then error(FOREIGN, 0) end
-  local from = 1
-  while from <= #value do
+  for index = #lengths, 1, -1 do counters[lengths[index]], lengths[index] = nil, nil end
+  chores, just_loaded, blocked, reset_until, others = nil, nil, 0, 0, ''
+  applied, applied_until, needed_until = 0, 0, 0
+  if value and (type(value) ~= 'string' or value == '') then error(FOREIGN, 0) end
+  local from, size = 1, value and #value or 0
+  while from <= size do
     local entry_tag = value:byte(from)
-    if entry_tag == COUNTER and from + SIZE - 1 <= #value then
+    if entry_tag == COUNTER and from + SIZE - 1 <= size then
       local expires, ends, is_open = load(value, from)
-      if window == 0 or ends > #value + 1 then error(FOREIGN, 0) end
+      if window == 0 or ends > size + 1 then error(FOREIGN, 0) end
       if expires > now or pinned and pinned() then
-        counters[window], expiries[window] = is_open and save(false) or sub(value, from, ends - 1), expires
+        keep(is_open and save(false) or sub(value, from, ends - 1), expires)
       end
-      from = ends
-    elseif entry_tag > COUNTER and entry_tag <= APPLIED and from + NOTE_SIZE - 1 <= #value then
+      from, just_loaded = ends, window
+    elseif entry_tag > COUNTER and entry_tag <= APPLIED and from + NOTE_SIZE - 1 <= size then
       local _, expires, who, serial, ends = read(NOTE, value, from)
       if expires > now then
         if entry_tag == BLOCK then
@@ -32,21 +48,21 @@ local function parse(value)
         elseif who == sender then
           applied, applied_until = serial, expires
         else
-          others, others_until = others .. sub(value, from, ends - 1), max(others_until, expires)
+          others = others .. sub(value, from, ends - 1)
         end
+        if expires > needed_until then needed_until = expires end
       end
       from = ends
     else
       error(FOREIGN, 0)
     end
   end
+  stored_until = needed_until
 end
 
 local function last_expiry()
   local latest = max(blocked, reset_until)
-  for _, expires in pairs(expiries) do
-    if expires > latest then latest = expires end
-  end
+  for index = 1, #lengths do latest = max(latest, expiries[lengths[index]]) end
   return latest
 end
 
@@ -54,47 +70,37 @@ local function block_note()
   return blocked > 0 and pack(NOTE, BLOCK, blocked, 0, 0) or ''
 end
 
--- The value to store, and how long to keep it. Counters go in the order that plain.lua expects.
-local function serialize()
-  local value, latest = '', max(blocked, reset_until, others_until, applied_until)
-  local lengths = { (next(counters)) }
-  if lengths[1] and next(counters, lengths[1]) then
-    for length in next, counters, lengths[1] do lengths[#lengths + 1] = length end
-    table.sort(lengths)
-  end
-  for index = 1, #lengths do
-    local expires, step = expiries[lengths[index]], period_of(lengths[index])
-    value, latest = value .. counters[lengths[index]], max(latest, expires - expires % step + step)
-  end
-  local reset_note = reset_until > 0 and pack(NOTE, RESET, reset_until, 0, 0) or ''
-  local own_note = applied > 0 and pack(NOTE, APPLIED, applied_until, sender, applied) or ''
-  return value .. block_note() .. reset_note .. others .. own_note, latest
-end
-
 -- Takes a rule and its counter in hand, and returns the record if there is one.
 local function open(position)
   if position ~= rule_at then take_rule(position) end
   local record = counters[span]
   if record then
-    if load(record, 1) <= now then epoch = fresh_epoch end
+    if just_loaded ~= span then load(record, 1) end
+    if expiries[span] <= now then epoch = fresh_epoch end
   else
     window, epoch = span, fresh_epoch
     clear(false)
   end
+  just_loaded = nil
   advance()
   return record
 end
 
 local function close()
-  counters[window], expiries[window] = save()
+  keep(save(false))
 end
 
 -- The state as it now stands, for the caller's own copy.
 local function report()
   local reply = block_note()
   for position = first_rule, last_rule, RULE_SIZE do
-    local record = open(position)
-    if record then reply = reply .. (HAS_VIEW and view(0) or record) end
+    if position ~= rule_at then take_rule(position) end
+    local record = counters[span]
+    if record and HAS_VIEW then
+      if just_loaded or window ~= span then open(position) end
+      record = view(0)
+    end
+    if record then reply = reply .. record end
   end
   return reply
 end
@@ -109,8 +115,8 @@ end
 
 local function wipe(length)
   if not counters[length] then return end
-  load(counters[length], 1)
-  epoch = fresh_epoch -- so that older checks can no longer be refunded
+  if just_loaded ~= length then load(counters[length], 1) end
+  epoch, just_loaded = fresh_epoch, nil -- so that older checks can no longer be refunded
   slowest, rule_at = 1, 0 -- it may belong to no rule of this call
   clear(true)
   close()
@@ -120,7 +126,7 @@ end
 local function reset(from, to)
   reset_until, blocked = last_expiry(), 0
   if from > to then
-    for length in pairs(counters) do wipe(length) end
+    for index = 1, #lengths do wipe(lengths[index]) end
   end
   for position = from, to, RULE_SIZE do
     take_rule(position)
@@ -131,7 +137,7 @@ end
 -- Adds the usage that a caller admitted during an outage, or more if Redis has less than the caller
 -- knew of. The caller lists all that it knows, oldest first; its own `pending` units are the newest.
 local function restore(position)
-  local known_epoch, was_reset, pending = take_number(), take_number(), take_number()
+  local known_epoch, was_reset, pending = take_three()
   local usage, total = {}, 0
   for _ = 1, take_number() do
     local expires, units = take_number(), take_number()
@@ -153,9 +159,15 @@ local function restore(position)
   if changed then close() end
 end
 
+-- Stores the account, in the order that plain.lua expects.
 local function commit(slot)
-  local value, kept_until = serialize()
+  local value = ''
+  for index = 1, #lengths do value = value .. counters[lengths[index]] end
+  local reset_note = reset_until > 0 and pack(NOTE, RESET, reset_until, 0, 0) or ''
+  local own_note = applied > 0 and pack(NOTE, APPLIED, applied_until, sender, applied) or ''
+  value = value .. block_note() .. reset_note .. others .. own_note
   if value == '' then return end
-  if not store(value, values[slot], kept_until) then error(FOREIGN, 0) end
+  local kept_until = max(needed_until, blocked, reset_until, applied_until)
+  if not store(value, values[slot], kept_until, kept_until > stored_until) then error(FOREIGN, 0) end
   values[slot] = value
 end

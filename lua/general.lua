@@ -32,14 +32,13 @@ end
 local function operate(slot)
   parse(values[slot])
   if kind <= CHARGE then return check(slot) end
-  take_number() -- the length of what follows
   if kind == DELETE then
     call('DEL', key)
     return ''
   elseif kind == LOCK then
     blocked = max(blocked, now + cost)
   elseif kind == RESTORE then
-    local wiped, own_block, known_block = take_number(), take_number(), take_number()
+    local wiped, own_block, known_block = take_three()
     if wiped == 1 then reset(1, 0) end
     for position = first_rule, last_rule, RULE_SIZE do restore(position) end
     if known_block > now and (own_block == 1 or reset_until == 0) then blocked = max(blocked, known_block) end
@@ -49,7 +48,7 @@ local function operate(slot)
     reset(first_rule, last_rule)
   else
     for position = first_rule, last_rule, RULE_SIZE do
-      local spent_epoch, mark, detail = take_number(), take_number(), take_number()
+      local spent_epoch, mark, detail = take_three()
       local counts = open(position) and weight == 1 and epoch == spent_epoch
       if counts and refund(cost, mark, detail) ~= false then close() end
     end
@@ -58,10 +57,16 @@ local function operate(slot)
   return report()
 end
 
+local taken_at, details_size, details_at
 for index = 1, #left, 3 do
   local number, slot = left[index], left[index + 2]
-  at, key, fresh_epoch = left[index + 1], KEYS[slot], seed + number
-  take_step()
+  if left[index + 1] ~= taken_at then
+    at, taken_at = left[index + 1], left[index + 1]
+    take_step()
+    details_size = kind > CHARGE and take_number() or 0
+    details_at = at
+  end
+  at, key, fresh_epoch = details_at + (slot - first_slot) * details_size, KEYS[slot], seed + number
   -- A foreign value fails its own step. Any other error, such as a full or read-only server, fails all.
   local finished, reply = pcall(operate, slot)
   if not finished and reply ~= FOREIGN then error(reply, 0) end

@@ -33,7 +33,7 @@ local function admit(slot, value, units)
       if lasted >= period_start then
         patch(state)
       else
-        store(sub(value, 1, UNCHANGED) .. state, true, period_start + period)
+        store(sub(value, 1, UNCHANGED) .. state, value, period_start + period, true)
       end
       if revisits then values[slot] = sub(value, 1, UNCHANGED) .. state end
     end
@@ -42,7 +42,7 @@ local function admit(slot, value, units)
 end
 
 -- Nearly all the rest: the key is new, or holds just the counters of the step's rules, in their order, and
--- perhaps a refund's note. Otherwise, or if a lockout or an overdraft comes of it, this has no reply.
+-- perhaps notes, but no block. Otherwise, or if a lockout or an overdraft comes of it, this has no reply.
 local function decide(slot, value)
   local is_plain, admitted, tried, from, reply, record, kept_until, renews = true, count
 
@@ -91,21 +91,20 @@ local function decide(slot, value)
     end
   end
 
-  if is_plain and value and from <= #value then
-    is_plain = #value == from + NOTE_SIZE - 1 and value:byte(from) == APPLIED
-    if is_plain and record then
-      local expires = read('<I6', value, from + 1)
-      if expires > now then
-        record, kept_until = record .. sub(value, from), max(kept_until, expires)
-      else
-        renews = true
-      end
+  for note_at = from, is_plain and value and #value or 0, NOTE_SIZE do
+    local note, expires
+    if note_at + NOTE_SIZE - 1 <= #value then note, expires = read('<BI6', value, note_at) end
+    is_plain = note == RESET or note == APPLIED
+    if not is_plain then break end
+    if record and expires > now then
+      record = record .. sub(value, note_at, note_at + NOTE_SIZE - 1)
+      if expires > kept_until then kept_until = expires end
     end
   end
 
   reply = is_plain and (reply or not HAS_VIEW and value or '')
   if reply and record then
-    local is_stored = store(record, value, renews and kept_until)
+    local is_stored = store(record, value, kept_until, renews)
     if is_stored then values[slot] = record else reply = FOREIGN end
   end
   chores = nil
@@ -117,8 +116,8 @@ while at <= #program do
   take_step()
   local wanted = first_rule == last_rule and (kind == CHECK or kind == CHARGE) and cost > 0 and cost * count
   if kind > CHARGE then
-    local details = take_number()
-    at = at + details
+    local size = take_number()
+    at = at + size * (last_slot - first_slot + 1)
   elseif wanted and first_rule ~= rule_at then
     take_rule(first_rule)
   end
@@ -139,7 +138,8 @@ while at <= #program do
       replies[replied] = reply
     else
       left, is_left = left or {}, is_left or {}
-      left[#left + 1], left[#left + 2], left[#left + 3], is_left[slot] = replied, step_at, slot, true
+      local length = #left
+      left[length + 1], left[length + 2], left[length + 3], is_left[slot] = replied, step_at, slot, true
     end
   end
 end

@@ -48,7 +48,8 @@ local chores -- commands to run once the value in hand has been stored
 local RULE_SIZE = 73
 local rule_at, rules_read
 
--- A step is one operation, or `count` equal checks, on each key in a range.
+-- A step is one operation, or `count` equal checks, on each key in a range. Unless it is a query, the size of
+-- one key's details follows, and then those of each.
 local function take_step()
   local a, b, c, d, e, f
   kind, first_slot, last_slot, count, a, b, c, d, e, f, at = read('<BBBBI6I6I6I6I6I6', program, at)
@@ -60,6 +61,12 @@ local function take_number()
   local a, b
   a, b, at = read('<I6I6', program, at)
   return a + 2 * b
+end
+
+local function take_three()
+  local a, b, c, d, e, f
+  a, b, c, d, e, f, at = read('<I6I6I6I6I6I6', program, at)
+  return a + 2 * b, c + 2 * d, e + 2 * f
 end
 
 -- Setting a key's expiry costs as much as writing it. So a key is kept to the end of the period, about a
@@ -120,13 +127,13 @@ local function fetch()
   return call('MGET', unpack(KEYS))
 end
 
--- Without `kept_until`, the key keeps its expiry, and the value is as many entries as it replaces.
+-- `old` is the value that the key has, if any. Unless it `renews`, its expiry is already late enough.
 -- False if the key turns out to be foreign: MGET shows a key of another type as missing.
-local function store(value, exists, kept_until)
+local function store(value, old, kept_until, renews)
   local is_stored
-  if kept_until then
+  if renews or #value ~= #old then
     local seconds = lifetime(kept_until)
-    is_stored = call('SET', key, value, exists and 'XX' or 'NX', 'EX', seconds)
+    is_stored = call('SET', key, value, old and 'XX' or 'NX', 'EX', seconds)
   else
     is_stored = call('SETRANGE', key, '0', value)
   end

@@ -46,13 +46,13 @@ function fetch()
   return found
 end
 
-function store(value, exists, kept_until)
+function store(value, old, kept_until, renews)
   call('HSET', key, 'v', value)
   if chores then
     for _, chore in ipairs(chores) do call(unpack(chore)) end
     chores = nil
   end
-  if kept_until then
+  if renews then
     local seconds = lifetime(kept_until)
     call('EXPIRE', key, seconds)
   end
@@ -60,7 +60,7 @@ function store(value, exists, kept_until)
 end
 
 function patch(state)
-  store(state, true, nil)
+  store(state, nil, nil, false)
 end
 
 local function field(number)
@@ -229,8 +229,9 @@ function refund(units, spent_at)
   units = min(units, total - before)
   local number, from = floor(index / PAGE), 1 + index % PAGE * ENTRY
   if number == last then
-    set_tail(lowered(tail_entries(), from, units))
-    if units == total - before then set_tail(sub(tail, 1, from - 1) .. sub(tail, from + ENTRY)) end
+    local entries = tail_entries()
+    if units == total - before then entries = sub(entries, 1, from - 1) .. sub(entries, from + ENTRY) end
+    set_tail(from > #entries and entries or lowered(entries, from, units))
   else
     turn_to(number)
     call('HSET', key, field(number), lowered(cached_page, from + 6, units))

@@ -11,11 +11,20 @@ const redis = await makeClient(spec.client, { ...spec.target, enableAutoPipelini
 const DONE = { allowed: true };
 let limiter;
 
+/** A check, followed by something that undoes it. */
+const undone = (check, undo) => (id) => check(id).then((result) => undo(id, result).then(() => result));
+
 const LIBRARIES = {
   "rate-limit-redis"() {
     const store = redisStore(spec, redis);
     store.init({ windowMs: spec.windowMs });
-    return [(id) => store.increment(id), (result) => result.totalHits <= spec.limit];
+    const check = (id) => store.increment(id);
+    const operations = {
+      peek: (id) => store.get(id),
+      reset: undone(check, (id) => store.resetKey(id)),
+      refund: undone(check, (id) => store.decrement(id)),
+    };
+    return [operations[spec.op] ?? check, (result) => !(result.totalHits > spec.limit)];
   },
 
   "rate-limiter-flexible"() {
@@ -23,12 +32,21 @@ const LIBRARIES = {
     const floods = spec.limit < 1000 && { inMemoryBlockOnConsumed: spec.limit + 1 };
     const options = { storeClient: redis, keyPrefix: spec.name, points: spec.limit, duration: spec.windowMs / 1000 };
     const peer = new RateLimiterRedis({ ...options, ...(spec.blocksInMemory && floods) });
-    return [(id) => peer.consume(id), () => true];
+    const check = (id) => peer.consume(id);
+    const operations = {
+      peek: (id) => peer.get(id),
+      charge: (id) => peer.penalty(id),
+      block: (id) => peer.block(id, 60),
+      reset: undone(check, (id) => peer.delete(id)),
+      refund: undone(check, (id) => peer.reward(id)),
+    };
+    return [operations[spec.op] ?? check, () => true];
   },
 
   rediswall() {
     const options = ourOptions(spec, redis);
     limiter = createLimiter(options);
+    const check = (id) => limiter.check(id);
     let turn = 0;
     const operations = {
       cost: (id) => limiter.check(id, { cost: 1 + (turn++ % 997) }),
@@ -37,10 +55,10 @@ const LIBRARIES = {
       charge: (id) => limiter.charge(id),
       wait: (id) => limiter.wait(id),
       block: (id) => limiter.block(id, 60_000).then(() => DONE),
-      reset: (id) => limiter.check(id).then((result) => limiter.reset(id).then(() => result)),
-      refund: (id) => limiter.check(id).then((result) => limiter.refund(result).then(() => result)),
+      reset: undone(check, (id) => limiter.reset(id)),
+      refund: undone(check, (_, result) => limiter.refund(result)),
     };
-    return [operations[spec.op] ?? ((id) => limiter.check(id)), (result) => result.allowed];
+    return [operations[spec.op] ?? check, (result) => result.allowed];
   },
 };
 

@@ -204,7 +204,7 @@ impl Core {
     #[napi(catch_unwind)]
     pub fn script(&self) -> Vec<String> {
         let script = self.0.shared.script();
-        vec![script.source, script.sha]
+        vec![script.source.clone(), script.sha.clone()]
     }
 
     #[napi(catch_unwind)]

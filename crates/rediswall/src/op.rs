@@ -83,17 +83,21 @@ impl Op {
         matches!(self.action, Action::Ask(Query::Peek))
     }
 
-    /// Whether the two are the same query, whoever they are for.
+    /// Whether the two differ only in whom they are for, and if they are refunds, in their marks.
     #[inline]
-    pub(crate) fn asks_as(&self, other: &Self) -> bool {
-        matches!((&self.action, &other.action), (Action::Ask(one), Action::Ask(two)) if one == two)
-            && self.cost == other.cost
-            && self.tier == other.tier
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let is_same_action = match (&self.action, &other.action) {
+            (Action::Ask(one), Action::Ask(two)) => one == two,
+            (Action::Reset { all: one }, Action::Reset { all: two }) => one == two,
+            (Action::Block, Action::Block) | (Action::Refund(_), Action::Refund(_)) => true,
+            _ => false,
+        };
+        is_same_action && self.cost == other.cost && self.tier == other.tier
     }
 
     /// Whether the two can go to Redis as one step with a count.
     #[inline]
     pub(crate) fn repeats(&self, earlier: &Self) -> bool {
-        self.is_check() && self.asks_as(earlier)
+        self.is_check() && self.is_like(earlier)
     }
 }

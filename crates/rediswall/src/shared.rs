@@ -1,8 +1,8 @@
 //! The part of a limiter that needs no lock of its own: it validates operations and decides locally.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, LazyLock};
 
 use compact_str::ToCompactString;
 
@@ -41,8 +41,10 @@ impl Shared {
     pub(crate) fn new(settings: impl Into<Arc<Settings>>) -> Self {
         static ISSUED: AtomicU32 = AtomicU32::new(0);
         let settings: Arc<Settings> = settings.into();
-        if matches!(settings.backend, Backend::Memory) {
-            RealClock::prepare();
+        match settings.backend {
+            Backend::Memory => RealClock::prepare(),
+            // Not left to a driver's thread, which a fork could catch halfway.
+            _ => _ = LazyLock::force(&settings.kind.script),
         }
         Self {
             ledger: (settings.kind.ledger)(settings.max_local_keys),
@@ -58,8 +60,8 @@ impl Shared {
         Self { issuer: self.issuer, ..Self::new(self.settings.clone()) }
     }
 
-    pub fn script(&self) -> Script {
-        Script::new(self.settings.kind.lua)
+    pub fn script(&self) -> &'static Script {
+        &self.settings.kind.script
     }
 
     pub fn backend(&self) -> &Backend {

@@ -66,16 +66,16 @@ pub(super) fn keys<W>(stem: &str, steps: &[Step<W>]) -> String {
     String::from_utf8(keys).unwrap_or_default()
 }
 
-/// A header, the rules of each tier, and then the steps. Equal queries on consecutive keys are written once.
+/// A header, the rules of each tier, and then the steps. Like operations on consecutive keys are written once.
 pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -> String {
     let mut out = Vec::with_capacity(256);
     let runs = steps.chunk_by(|step, next| {
-        next.key == step.key + 1 && next.count() == step.count() && next.op.asks_as(&step.op)
+        next.key == step.key + 1 && next.count() == step.count() && next.op.is_like(&step.op)
     });
     // Each policy, and where its rules start.
     let (mut tiers, mut steps_at) = (SmallVec::<[(&Policy, usize); 4]>::new(), HEADER_SIZE + 1);
     for run in runs {
-        let (Step { op, key, serial, .. }, policy) = (&run[0], shared.policy(&run[0].op.tier));
+        let (Step { op, key, .. }, policy) = (&run[0], shared.policy(&run[0].op.tier));
         let rules = match op.action {
             Action::Reset { all: true } => [1, 0],
             _ => {
@@ -91,8 +91,8 @@ pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -
         out.extend([kind(op, policy), *key, key + (run.len() - 1) as u8, (run[0].count() - 1) as u8]);
         put_numbers(&mut out, [rules[0] as u64, rules[1] as u64, op.cost]);
         if !op.is_query() {
-            let details = details(op, *serial);
-            put_numbers(&mut out, [(details.len() * NUMBER_SIZE) as u64]);
+            let details: Vec<_> = run.iter().flat_map(|step| details(&step.op, step.serial)).collect();
+            put_numbers(&mut out, [(details.len() / run.len() * NUMBER_SIZE) as u64]);
             put_numbers(&mut out, details);
         }
     }

@@ -13,6 +13,7 @@ use crate::strategy::{Meter, read};
 const END: u8 = 0;
 const COUNTER: u8 = 245;
 const BLOCK: u8 = 246;
+const RESET: u8 = 247;
 const APPLIED: u8 = 248;
 
 /// Each failure of Redis starts a new generation. An account that has not matched Redis since its
@@ -49,7 +50,7 @@ impl<M: Meter> Account<M> {
             match reply.try_get_u8().ok()? {
                 END => return Some(account),
                 BLOCK => [account.blocked_until, _, _] = read(reply, [6, 6, 6])?,
-                APPLIED => *reply = reply.get(18..)?,
+                RESET | APPLIED => *reply = reply.get(18..)?,
                 COUNTER => {
                     let [window, epoch] = read(reply, [5, 4])?;
                     let rule = policy.rules.iter().find(|rule| rule.window == window)?;

@@ -35,7 +35,7 @@ struct Line {
 /// A connection that is made on first use and replaced when it fails.
 pub struct Link {
     target: Target,
-    script: Script,
+    script: &'static Script,
     patience: Duration,
     line: Mutex<Option<Arc<Line>>>,
 }

@@ -9,6 +9,7 @@ mod sliding_window_counter;
 mod token_bucket;
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use bytes::Buf;
 
@@ -85,8 +86,7 @@ pub(crate) struct Kind {
     /// Stands for the strategy in key names.
     pub letter: char,
     pub shaping: Shaping,
-    /// Its part of the script.
-    pub lua: &'static str,
+    pub script: LazyLock<Script>,
     pub ledger: fn(max_keys: usize) -> Box<dyn Ledger>,
 }
 
@@ -103,12 +103,15 @@ macro_rules! strategies {
 
             pub(crate) fn kind(self) -> &'static Kind {
                 match self {
-                    $(Self::$variant => &Kind {
-                        name: $name,
-                        letter: $letter,
-                        shaping: <$meter>::SHAPING,
-                        lua: include_str!(concat!("../../lua/", $name, ".lua")),
-                        ledger: |max_keys| Box::new(Store::<$meter>::new(max_keys)),
+                    $(Self::$variant => {
+                        static KIND: Kind = Kind {
+                            name: $name,
+                            letter: $letter,
+                            shaping: <$meter>::SHAPING,
+                            script: LazyLock::new(|| Script::new(include_str!(concat!("../../lua/", $name, ".lua")))),
+                            ledger: |max_keys| Box::new(Store::<$meter>::new(max_keys)),
+                        };
+                        &KIND
                     }),*
                 }
             }

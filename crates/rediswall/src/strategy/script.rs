@@ -92,6 +92,10 @@ mod tests {
     use super::*;
     use crate::Strategy;
 
+    fn file_of(strategy: &Strategy) -> String {
+        std::fs::read_to_string(format!("{}/lua/{strategy}.lua", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    }
+
     fn names(list: &str) -> impl Iterator<Item = &str> {
         list.split(['=', '(']).next().unwrap().split([',', ' ']).filter(|name| !name.is_empty())
     }
@@ -99,7 +103,7 @@ mod tests {
     #[test]
     fn the_fast_half_makes_no_function_calls_none_and_returns_only_where_plain_does() {
         for strategy in Strategy::ALL {
-            let (fast, definitions) = fast_half(strategy.kind().lua);
+            let (fast, definitions) = fast_half(&file_of(strategy));
             let exits = PLAIN.lines().filter(|line| line.starts_with("if ") && line.contains(" return "));
             assert_eq!(
                 (fast.contains("function"), fast.matches("return").count()),
@@ -126,7 +130,7 @@ mod tests {
     #[test]
     fn no_local_hides_a_shared_one() {
         for strategy in Strategy::ALL {
-            let source = [PRELUDE, strategy.kind().lua, PLAIN, REST].concat();
+            let source = [PRELUDE, &file_of(strategy), PLAIN, REST].concat();
             let (mut shared, mut inner) = (Vec::new(), Vec::new());
             for line in source.lines().filter_map(code) {
                 let declared =

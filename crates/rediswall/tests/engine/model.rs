@@ -19,7 +19,7 @@ enum Scale {
     Corners,
     /// Logs of many pages.
     Long,
-    /// Small limits, and full batches in which many people ask the same.
+    /// Small limits, and full batches in which many people do the same.
     Crowd,
 }
 
@@ -88,7 +88,12 @@ fn random_action(rng: &mut Rng, tiers: &[Tier], scale: Scale, settled: usize) ->
         4 | 5 => rng.u64(..=rule.burst / 4 + 1),
         _ => 1,
     };
-    match rng.u16(..if scale == Scale::Long { 3000 } else { 100 }) {
+    let rarity = match scale {
+        Scale::Long => 3000,
+        Scale::Crowd => 20,
+        Scale::Small | Scale::Corners => 100,
+    };
+    match rng.u16(..rarity) {
         0 => Action::Block(rng.u64(1..=rule.window.min(2000))),
         1 => Action::Reset(rng.bool().then_some(tier)),
         2..6 => Action::Ask(Query::Charge, tier, cost),
@@ -176,8 +181,12 @@ fn agree(server: &Server, strategy: &'static str, scale: Scale, seed: u64) {
                 let repeats = if rng.u8(..4) == 0 { rng.usize(..5) } else { 0 };
                 history.extend((0..repeats).map(|_| (who, Action::Ask(Query::Check, tier, cost))));
             }
-            if scale == Scale::Crowd && matches!(action, Action::Ask(..)) {
-                history.extend((0..who).map(|other| (other, action)));
+            match action {
+                _ if scale != Scale::Crowd => {}
+                Action::Refund(earlier) => {
+                    history.extend((earlier / 2..earlier).map(|it| (who, Action::Refund(it))))
+                }
+                _ => history.extend((0..who).map(|other| (other, action))),
             }
             history.push((who, action));
         }
@@ -229,20 +238,20 @@ fn search(strategies: &[&'static str], scale: Scale, seeds: u64) {
 
 #[test]
 fn all_agree_on_small_limits() {
-    search(&STRATEGIES, Scale::Small, 8);
+    search(&STRATEGIES, Scale::Small, 32);
 }
 
 #[test]
 fn all_agree_at_the_corners_of_the_ranges() {
-    search(&STRATEGIES, Scale::Corners, 8);
+    search(&STRATEGIES, Scale::Corners, 24);
 }
 
 #[test]
 fn all_agree_on_logs_of_many_pages() {
-    search(&["sliding-window"], Scale::Long, 3);
+    search(&["sliding-window"], Scale::Long, 6);
 }
 
 #[test]
 fn all_agree_on_crowds() {
-    search(&STRATEGIES, Scale::Crowd, 3);
+    search(&STRATEGIES, Scale::Crowd, 8);
 }

@@ -122,7 +122,8 @@ impl Rig {
 
     pub fn execute(&mut self, call: &Call) -> Result<Vec<u8>, Failure> {
         let (script, keys) = (self.shared.script(), call.keys.split('\n').collect::<Vec<_>>());
-        let (verb, body) = if call.needs_source { ("EVAL", script.source) } else { ("EVALSHA", script.sha) };
+        let (verb, body) =
+            if call.needs_source { ("EVAL", &script.source) } else { ("EVALSHA", &script.sha) };
         let reply = redis::cmd(verb)
             .arg(body)
             .arg(keys.len())

@@ -115,8 +115,11 @@ fn a_key_outlives_its_usage_whichever_way_it_was_last_written() {
                 // The server's clock all but stands still, so a marker shows whether the expiry was set again.
                 server.run::<()>(&["EXPIRE", &key, "1000000"]);
                 let decision = rig.check("a");
-                if turn % 7 == 3 {
-                    rig.refund(&decision);
+                match turn % 23 {
+                    3 | 4 | 10 | 17 => rig.refund(&decision),
+                    7 => rig.block("a", if turn < 90 { 1 } else { 300_000 }),
+                    13 => rig.reset("a"),
+                    _ => {}
                 }
                 let seconds: u64 = server.run(&["TTL", &key]);
                 if seconds < 900_000 {
