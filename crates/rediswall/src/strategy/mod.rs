@@ -1,6 +1,7 @@
 //! The strategies. Each has a twin in `lua/` that takes the same steps inside Redis; only the Rust
 //! one derives answers. Times are unix milliseconds.
 
+mod entries;
 mod fixed_window;
 mod leaky_bucket;
 mod script;

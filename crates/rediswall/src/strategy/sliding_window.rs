@@ -1,7 +1,6 @@
 //! The sliding window, as an exact log.
 
-use std::collections::VecDeque;
-
+use super::entries::{Entries, Entry};
 use super::{MAX_USED, Meter, Shaping, Spot, read};
 use crate::config::policy::Rule;
 
@@ -11,61 +10,34 @@ const PIECES: usize = 64;
 /// One entry for each millisecond that admitted anything. Entries hold running totals, so every
 /// question is a search and none depends on a check's cost.
 pub(crate) struct Log {
-    entries: VecDeque<Entry>,
-    /// Copies of the first and last entries. Most checks need no others, and so miss no cache line.
-    ends: Option<(Entry, Entry)>,
+    entries: Entries,
     /// The running total before the first entry.
     gone: u64,
     /// The time of the last write.
     newest: u64,
 }
 
-#[derive(Clone, Copy)]
-struct Entry {
-    time: u64,
-    total: u64,
-}
-
 impl Log {
     #[inline(always)]
     fn top(&self) -> u64 {
-        self.ends.map_or(self.gone, |(_, last)| last.total)
-    }
-
-    fn edit(&mut self, change: impl FnOnce(&mut VecDeque<Entry>)) {
-        change(&mut self.entries);
-        self.ends = self.entries.front().copied().zip(self.entries.back().copied());
+        self.entries.last().map_or(self.gone, |last| last.total)
     }
 
     #[inline(always)]
     fn total_before(&self, index: usize) -> u64 {
-        index.checked_sub(1).map_or(self.gone, |index| self.entries[index].total)
-    }
-
-    /// How many leading entries satisfy `passed`. That is nearly always none, which is worth
-    /// finding out without touching the middle of a long log.
-    #[inline(always)]
-    fn leading(&self, passed: impl Fn(&Entry) -> bool) -> usize {
-        if self.ends.is_some_and(|(first, _)| passed(&first)) {
-            self.entries.partition_point(passed)
-        } else {
-            0
-        }
+        index.checked_sub(1).and_then(|index| self.entries.get(index)).map_or(self.gone, |entry| entry.total)
     }
 
     #[inline(always)]
     fn expired(&self, window: u64, now: u64) -> usize {
-        self.leading(|entry| entry.time + window <= now.max(self.newest))
+        self.entries.leading(|entry| entry.time + window <= now.max(self.newest))
     }
 
     /// When the oldest `units` that still count will have left.
     #[inline(always)]
     fn leaves_at(&self, units: u64, window: u64, now: u64) -> u64 {
         let target = self.total_before(self.expired(window, now)) + units;
-        let entry = match self.leading(|entry| entry.total < target) {
-            0 => self.ends.map(|(first, _)| first),
-            index => self.entries.get(index).copied(),
-        };
+        let entry = self.entries.get(self.entries.leading(|entry| entry.total < target));
         entry.map_or(now, |entry| entry.time + window)
     }
 
@@ -74,26 +46,20 @@ impl Log {
         let expired = self.expired(window, now);
         if expired > 0 {
             self.gone = self.total_before(expired);
-            self.edit(|entries| drop(entries.drain(..expired)));
+            self.entries.drop_first(expired);
         }
         self.newest = self.newest.max(now);
     }
 
     /// Raises the running total, as of `time`.
+    #[inline(always)]
     fn reach(&mut self, total: u64, time: u64) {
         if total <= self.top() {
             return;
         }
-        match self.ends {
-            Some((_, last)) if last.time >= time => self.edit(|entries| {
-                entries.pop_back();
-                entries.push_back(Entry { total, ..last });
-            }),
-            ends => {
-                let entry = Entry { time, total };
-                self.entries.push_back(entry);
-                self.ends = Some((ends.map_or(entry, |(first, _)| first), entry));
-            }
+        match self.entries.last_mut() {
+            Some(last) if last.time >= time => last.total = total,
+            _ => self.entries.push(Entry { time, total }),
         }
     }
 }
@@ -102,14 +68,14 @@ impl Meter for Log {
     const SHAPING: Shaping = Shaping::Window;
 
     fn empty(now: u64) -> Self {
-        Self { entries: VecDeque::new(), ends: None, gone: 0, newest: now }
+        Self { entries: Entries::default(), gone: 0, newest: now }
     }
 
     /// The script sends a summary, which becomes a log of three entries that gives the same answers.
     fn decode(reply: &mut &[u8], _window: u64) -> Option<Self> {
         let [gone, used, oldest, newest, is_short] = read(reply, [6, 6, 6, 6, 1])?;
         let [short, frees] = if is_short == 1 { read(reply, [6, 6])? } else { [1, oldest] };
-        let mut log = Self { entries: VecDeque::new(), ends: None, gone, newest };
+        let mut log = Self { entries: Entries::default(), gone, newest };
         for (units, time) in [(1, oldest), (short, frees), (used, newest)] {
             log.reach(gone + units.min(used), time);
         }
@@ -145,7 +111,7 @@ impl Meter for Log {
         self.advance(rule.window, now);
         if self.gone > 1 << 62 {
             let gone = std::mem::take(&mut self.gone);
-            self.edit(|entries| entries.iter_mut().for_each(|entry| entry.total -= gone));
+            self.entries.edit(|entries| entries.iter_mut().for_each(|entry| entry.total -= gone));
         }
         self.reach((self.top() + units).min(self.gone + MAX_USED), self.newest);
         (self.newest, 0)
@@ -153,9 +119,10 @@ impl Meter for Log {
 
     fn refund(&mut self, rule: &Rule, units: u64, (spent_at, _): Spot, now: u64) {
         self.advance(rule.window, now);
-        let Ok(index) = self.entries.binary_search_by_key(&spent_at, |entry| entry.time) else { return };
-        let amount = self.entries[index].total - self.total_before(index);
-        self.edit(|entries| {
+        let index = self.entries.leading(|entry| entry.time < spent_at);
+        let Some(entry) = self.entries.get(index).filter(|entry| entry.time == spent_at) else { return };
+        let amount = entry.total - self.total_before(index);
+        self.entries.edit(|entries| {
             entries.range_mut(index..).for_each(|entry| entry.total -= units.min(amount));
             if units >= amount {
                 entries.remove(index);
@@ -168,10 +135,10 @@ impl Meter for Log {
         let (first, end) = (self.expired(rule.window, now), self.entries.len());
         let stride = (end - first).div_ceil(PIECES).max(1);
         let piece = |from: usize| {
-            let last = self.entries[(from + stride).min(end) - 1];
-            (last.time + rule.window, last.total - self.total_before(from))
+            let last = self.entries.get((from + stride).min(end) - 1)?;
+            Some((last.time + rule.window, last.total - self.total_before(from)))
         };
-        (first..end).step_by(stride).map(piece).collect()
+        (first..end).step_by(stride).filter_map(piece).collect()
     }
 
     /// Keeps the times already known, and dates what other processes have added at the latest it can be.
@@ -180,12 +147,13 @@ impl Meter for Log {
             *self = seen;
             return;
         }
-        let expired = self.leading(|entry| entry.total <= seen.gone);
-        if expired > 0 || self.top() > seen.top() {
-            self.edit(|entries| {
-                entries.drain(..expired);
-                entries.truncate(entries.partition_point(|entry| entry.total <= seen.top()));
-            });
+        let expired = self.entries.leading(|entry| entry.total <= seen.gone);
+        if expired > 0 {
+            self.entries.drop_first(expired);
+        }
+        if self.top() > seen.top() {
+            let kept = self.entries.leading(|entry| entry.total <= seen.top());
+            self.entries.edit(|entries| entries.truncate(kept));
         }
         (self.gone, self.newest) = (seen.gone, seen.newest.max(self.newest));
         self.reach(seen.top(), seen.newest);
