@@ -6,7 +6,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { everyClient, fallback, people, redis, reportedOnce } from "./support/faults.mjs";
 import { startRelay } from "./support/relay.mjs";
 import { absentRedis, startRedis, until } from "./support/servers.mjs";
-import { CLIENTS, root, STRATEGIES, Worker } from "./support/worker.mjs";
+import { CLIENTS, root, strategyFor, Worker } from "./support/worker.mjs";
 
 /** What Redis itself holds, as a process that knows nothing else sees it. */
 async function remainingIn(t, server, id, options) {
@@ -51,7 +51,7 @@ everyClient("Redis is killed in mid-traffic", async (t, start) => {
 });
 
 everyClient("Redis freezes with 10 spent, 30 are admitted, and it thaws", async (t, start, client) => {
-  const [server, strategy] = [await startRedis(t), STRATEGIES[CLIENTS.indexOf(client)]];
+  const [server, strategy] = [await startRedis(t), strategyFor(client)];
   const worker = await start(server.target, { strategy });
   assert.deepEqual(await worker.load("a", 10), redis(10));
   server.freeze();
@@ -91,7 +91,7 @@ for (const [direction, left] of [
   ["Requests", 60],
   ["Replies", 30],
 ]) {
-  everyClient(`the link drops ${direction.toLowerCase()}`, async (t, start) => {
+  everyClient(`the link drops ${direction.toLowerCase()}`, async (t, start, client) => {
     const relay = await startRelay(t, (await startRedis(t)).port);
     const worker = await start(relay.target);
     assert.deepEqual(await worker.load("a", 10), redis(10));
@@ -101,7 +101,9 @@ for (const [direction, left] of [
     relay.cut();
     relay[`drop${direction}`] = false;
     await worker.recovered();
-    assert.equal(await worker.remaining("a"), left);
+    // Threads ask one by one, so some of their checks are still queued when the link is given up on.
+    const [remaining, most] = [await worker.remaining("a"), client === "python-blocking" ? 60 : left];
+    assert.ok(remaining >= left && remaining <= most, `${remaining} remain`);
     await reportedOnce(worker, "TIMEOUT", "CONNECTION");
   });
 }

@@ -5,9 +5,11 @@ import { test } from "node:test";
 import { everyClient, fallback, people, redis, reportedOnce } from "./support/faults.mjs";
 import { startRelay } from "./support/relay.mjs";
 import { startCluster, startRedis, startSentinel, startTwemproxy, until } from "./support/servers.mjs";
-import { CLIENTS, STRATEGIES, Worker } from "./support/worker.mjs";
+import { strategyFor, Worker } from "./support/worker.mjs";
 
 const PATIENT = { timeoutMs: 5000 };
+/** They share a slot, so while it migrates, their calls are redirected at the same moment. */
+const MOVING = ["m49264", "m58225", "m108070", "m119031", "m125965", "m134924"];
 
 /** Three processes meet the identifiers in different orders, so any that shared a call wrongly would split. */
 async function assertExact(start, target) {
@@ -39,25 +41,27 @@ everyClient("Sentinel promotes the replica of a dead primary", async (t, start) 
 
 everyClient("a Cluster stays exact through a slot migration and a dead shard", async (t, start, client) => {
   const { nodes, ownerOf, slotOf, target } = await startCluster(t);
-  const strategy = STRATEGIES[CLIENTS.indexOf(client)];
+  const strategy = strategyFor(client);
   await assertExact(start, target);
   const worker = await start(target, { strategy, name: "n" });
   await worker.recovered();
 
-  const [slot, from] = [await slotOf("moving"), await ownerOf("moving")];
+  const [slot, from] = [await slotOf(MOVING[0]), await ownerOf(MOVING[0])];
+  for (const id of MOVING) assert.equal(await slotOf(id), slot);
+  const keys = () => from.call("CLUSTER", "GETKEYSINSLOT", slot, 100);
   const to = nodes.find((node) => node !== from);
   const [fromId, toId] = [await from.call("CLUSTER", "MYID"), await to.call("CLUSTER", "MYID")];
   for (const step of [
     () => to.call("CLUSTER", "SETSLOT", slot, "IMPORTING", fromId),
     () => from.call("CLUSTER", "SETSLOT", slot, "MIGRATING", toId),
-    async () => from.call("MIGRATE", "127.0.0.1", to.port, (await from.call("KEYS", "*{moving}"))[0], 0, 5000),
+    async () => from.call("MIGRATE", "127.0.0.1", to.port, "", 0, 5000, "KEYS", ...(await keys())),
     () => to.call("CLUSTER", "SETSLOT", slot, "NODE", toId),
     () => from.call("CLUSTER", "SETSLOT", slot, "NODE", toId),
   ]) {
     await step();
-    assert.deepEqual(await worker.load("moving", 15), redis(15));
+    assert.deepEqual(await worker.load(MOVING, 15), redis(15 * MOVING.length));
   }
-  assert.deepEqual(await worker.load("moving", 50), redis(25));
+  assert.deepEqual(await worker.load(MOVING, 50), redis(25 * MOVING.length));
   assert.deepEqual(await worker.events(), []);
 
   const owners = await Promise.all(people(60).map(ownerOf));

@@ -16,11 +16,15 @@ export const PYTHON = `${root}.venv/bin/python`;
 export const DAY = 86_400_000;
 export const STRATEGIES = ["sliding-window", "fixed-window", "token-bucket", "leaky-bucket", "sliding-window-counter"];
 
-/** Every way to reach Redis. The last three use the limiter's own connection. */
-export const CLIENTS = ["ioredis", "node-redis", "node", "python", "rust"];
+/** Every way to reach Redis. The last four use the limiter's own connection. */
+export const CLIENTS = ["ioredis", "node-redis", "node", "python", "rust", "python-blocking"];
+
+/** Spreads the strategies over the clients, for a case that is too slow to run with every pair. */
+export const strategyFor = (client) => STRATEGIES[CLIENTS.indexOf(client) % STRATEGIES.length];
 
 const COMMANDS = {
   python: [PYTHON, [`${root}tests/workers/python/main.py`]],
+  "python-blocking": [PYTHON, [`${root}tests/workers/python/main.py`]],
   rust: [`${TARGET}/debug/rediswall-worker`, []],
 };
 

@@ -5,8 +5,11 @@ import json
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from rediswall import AsyncLimiter, RedisWallError
+from rediswall import AsyncLimiter, Limiter, RedisWallError
+
+threads = ThreadPoolExecutor(64)
 
 
 def snake_case(value):
@@ -17,7 +20,10 @@ def snake_case(value):
 
 async def ask(query, identifier):
     try:
-        result = await query(identifier)
+        if isinstance(query.__self__, Limiter):
+            result = await asyncio.get_running_loop().run_in_executor(threads, query, identifier)
+        else:
+            result = await query(identifier)
     except RedisWallError as error:
         return {"error": error.code}
     return {"allowed": result.allowed, "remaining": result.remaining, "source": result.source}
@@ -29,7 +35,7 @@ async def main():
         command = snake_case(json.loads(line))
         if command["do"] == "build":
             try:
-                limiter = AsyncLimiter(
+                limiter = (Limiter if command["client"] == "python-blocking" else AsyncLimiter)(
                     **command["options"],
                     on_error=lambda error: events.append({"code": error.code, "message": str(error)}),
                     on_circuit_open=lambda _: events.append({"code": "open"}),
@@ -43,6 +49,9 @@ async def main():
 
             answer = await servers.serve(command["framework"], command["routes"], snake_case)
         elif command["do"] == "events":
+            if isinstance(limiter, Limiter):
+                # It tells of them in its next operation, and one of those would hide whether it recovers when idle.
+                limiter._core.announce()
             answer = events
         else:
             results = asyncio.gather(*(ask(getattr(limiter, command["do"]), each) for each in command["ids"]))

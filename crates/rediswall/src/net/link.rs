@@ -111,13 +111,27 @@ impl Line {
     async fn exchange(&self, command: Cmd) -> RedisResult<Vec<u8>> {
         let value = match self.connection.clone().await? {
             Connection::Single(mut connection) => connection.req_packed_command(&command).await?,
-            Connection::Cluster(mut connection) => connection.req_packed_command(&command).await?,
+            Connection::Cluster(connection) => ask_cluster(connection, command).await?,
         };
         self.unanswered.fetch_sub(1, Relaxed);
         match value.extract_error()? {
             Value::BulkString(reply) => Ok(reply),
             _ => Ok(Vec::new()),
         }
+    }
+}
+
+/// While a slot migrates, its new owner runs a command only right after ASKING. The client sends the two
+/// separately, so on a busy connection others come between them until it runs out of retries. Nothing has run
+/// by then, and a pipeline, which it redirects as a whole, keeps them together.
+async fn ask_cluster(mut connection: ClusterConnection, command: Cmd) -> RedisResult<Value> {
+    match connection.req_packed_command(&command).await {
+        Err(error) if matches!(error.code(), Some("MOVED" | "ASK")) => {
+            let mut pair = redis::pipe();
+            pair.cmd("ASKING").add_command(command);
+            Ok(connection.req_packed_commands(&pair, 0, 2).await?.pop().unwrap_or(Value::Nil))
+        }
+        result => result,
     }
 }
 
