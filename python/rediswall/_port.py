@@ -54,6 +54,10 @@ class Port:
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._deliver)
 
+    def close(self) -> None:
+        """Ends the thread that watches for a loop which has closed, if there is one."""
+        self._mailbox.signal()
+
     def _deliver(self) -> None:
         answers, has_events = self._mailbox.take()
         for ticket, value, failed in answers:
@@ -77,7 +81,7 @@ def current_port() -> Port:
     port = _ports.get(loop)
     if port is None:
         for other in list(_ports):
-            if other.is_closed():
-                _ports.pop(other, None)
+            if other.is_closed() and (stale := _ports.pop(other, None)):
+                stale.close()
         port = _ports[loop] = Port(loop)
     return port

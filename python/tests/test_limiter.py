@@ -92,6 +92,20 @@ def test_concurrent_checks_share_calls_and_keep_their_context(server, make_loop)
     assert limiter.stats()["redis"]["calls"] < 10
 
 
+def test_the_thread_that_wakes_a_loop_without_readers_ends_once_the_loop_is_replaced(server):
+    limiter, loop, before = (
+        AsyncLimiter(**options(100, server.url)),
+        LoopWithoutReaders(),
+        threading.enumerate(),
+    )
+    assert loop.run_until_complete(limiter.check("a"))
+    [waker] = [it for it in threading.enumerate() if it not in before]
+    loop.close()
+    assert asyncio.run(limiter.check("a"))
+    waker.join(30)
+    assert not waker.is_alive()
+
+
 def test_threads_and_their_loops_share_one_limiter(server):
     blocking, other = Limiter(**options(500, server.url)), AsyncLimiter(**options(500, server.url))
 

@@ -57,6 +57,10 @@ impl Mailbox {
         Err(pyo3::exceptions::PyNotImplementedError::new_err("event loops cannot watch a pipe here"))
     }
 
+    fn signal(&self) {
+        self.slot.signal();
+    }
+
     /// Consumes the signal. Unless the pipe is known to be readable, it must be allowed to `block`.
     fn receive(&self, py: Python<'_>, block: bool) -> PyResult<()> {
         let read = || (&self.signal).read_exact(&mut [0]);

@@ -118,6 +118,27 @@ async fn a_callback_that_panics_changes_no_answer() {
     assert_eq!(*codes.lock().unwrap(), ["CONNECTION"]);
 }
 
+#[tokio::test]
+async fn causes_and_circuit_changes_are_traced_once_and_without_the_password() {
+    let (mut log, writer) = std::io::pipe().unwrap();
+    let tracing =
+        tracing::subscriber::set_default(tracing_subscriber::fmt().with_writer(Mutex::new(writer)).finish());
+    let url = Server::start().url().replace("//", "//:hunter2@");
+    let limiter = builder(3).redis(url).name("login").failure_threshold(2).build().unwrap();
+    for _ in 0..4 {
+        assert_eq!(limiter.check("a").await.unwrap().source(), Source::Fallback);
+    }
+    drop(tracing);
+    let log = std::io::read_to_string(&mut log).unwrap();
+    let [cause, opened] = log.lines().collect::<Vec<_>>()[..] else { panic!("{log}") };
+    assert!(
+        cause.contains("ERROR rediswall:") && cause.ends_with(r#"limiter="login" code="CONNECTION""#),
+        "{log}"
+    );
+    assert!(opened.contains("WARN rediswall:") && opened.ends_with(r#"limiter="login" failures=2"#), "{log}");
+    assert!(!log.contains("hunter2"));
+}
+
 #[test]
 fn the_memory_limiter_is_exact_across_threads() {
     let limiter = builder(1000).build_memory().unwrap();

@@ -7,7 +7,8 @@ use crate::clock::Now;
 pub(super) struct Awake {
     pub elapsed_us: u64,
     pub tick_us: u64,
-    /// How long Redis may be silent: a little under the timeout, since timers fire late.
+    /// How long Redis may be silent: a little under the timeout, since timers fire late, and thousands of
+    /// checks may then have to be answered.
     pub patience_us: u64,
     last_us: u64,
 }
@@ -16,7 +17,7 @@ impl Awake {
     pub fn new(timeout_ms: u64) -> Self {
         let timeout = timeout_ms * 1000;
         let tick_us = (timeout / 8).clamp(1_000, 50_000);
-        Self { elapsed_us: 0, tick_us, patience_us: timeout - (timeout / 50).min(10_000), last_us: 0 }
+        Self { elapsed_us: 0, tick_us, patience_us: timeout - (timeout / 28).min(18_000), last_us: 0 }
     }
 
     pub fn advance(&mut self, now: Now) {
