@@ -50,7 +50,7 @@ async def main():
             answer = await servers.serve(command["framework"], command["routes"], snake_case)
         elif command["do"] == "events":
             if isinstance(limiter, Limiter):
-                # It tells of them in its next operation, and one of those would hide whether it recovers when idle.
+                # An operation would announce them too, but would hide whether it recovers when idle.
                 limiter._core.announce()
             answer = events
         else:
