@@ -13,6 +13,15 @@ async function remainingIn(t, server, id, options) {
   return (await Worker.start(t, "rust", server.target, { timeoutMs: 5000, ...options })).remaining(id);
 }
 
+/**
+ * A check that Redis ran, but whose reply never came in time, counts twice. Threads ask one by one, so
+ * some of theirs may still be queued, and never run, when the link is given up on.
+ */
+function assertCountedTwice(client, asked, twice) {
+  const least = client === "python-blocking" ? Math.min(asked, 1) : asked;
+  assert.ok(twice >= least && twice <= asked, `${twice} of ${asked} counted twice`);
+}
+
 everyClient("Redis is absent at start", async (t, start) => {
   const server = await absentRedis(t);
   const worker = await start(server.target);
@@ -73,7 +82,7 @@ everyClient("Redis freezes while failing closed", async (t, start) => {
   assert.equal(await worker.remaining("a"), 90);
 });
 
-everyClient("the link delays replies, first a little and then too much", async (t, start) => {
+everyClient("the link delays replies, first a little and then too much", async (t, start, client) => {
   const relay = await startRelay(t, (await startRedis(t)).port);
   const worker = await start(relay.target);
   await worker.recovered();
@@ -84,11 +93,11 @@ everyClient("the link delays replies, first a little and then too much", async (
   relay.replyDelayMs = 0;
   await reportedOnce(worker, "TIMEOUT");
   await worker.recovered();
-  assert.equal(await worker.remaining("user-0"), 50, "Redis ran the ten whose reply came late, so they count twice");
+  assertCountedTwice(client, 10, 60 - (await worker.remaining("user-0")));
 });
 
-for (const [direction, left] of [
-  ["Requests", 60],
+for (const [direction, arrived] of [
+  ["Requests", 0],
   ["Replies", 30],
 ]) {
   everyClient(`the link drops ${direction.toLowerCase()}`, async (t, start, client) => {
@@ -101,9 +110,7 @@ for (const [direction, left] of [
     relay.cut();
     relay[`drop${direction}`] = false;
     await worker.recovered();
-    // Threads ask one by one, so some of their checks are still queued when the link is given up on.
-    const [remaining, most] = [await worker.remaining("a"), client === "python-blocking" ? 60 : left];
-    assert.ok(remaining >= left && remaining <= most, `${remaining} remain`);
+    assertCountedTwice(client, arrived, 60 - (await worker.remaining("a")));
     await reportedOnce(worker, "TIMEOUT", "CONNECTION");
   });
 }
