@@ -66,7 +66,7 @@ export const NODE = [
     shared: { framework: "express", inFlight: 100 },
     // Node accepts one connection in each turn of its loop, so a shorter slice would mostly time that.
     sliceMs: 2000,
-    rounds: 9,
+    rounds: 21,
     contenders: {
       ...expressPeers,
       "four headers only": { library: "headers", aside: true },

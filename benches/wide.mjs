@@ -81,16 +81,22 @@ const perLanguage = (language) =>
     shared: { inFlight: inFlight(language), ...it.shared },
   }));
 
-const adapters = Object.entries({ fastify: "node", koa: "node", hono: "node", axum: "rust" }).map(
-  ([framework, language]) => ({
-    title: `${framework}, 100 connections`,
-    language,
-    shared: { framework, inFlight: 100 },
-    sliceMs: 1000,
-    rounds: 3,
-    contenders: { "no limiter": { peer: true, library: "none" }, "sliding-window": {} },
-  }),
-);
+const blockingPython = {
+  title: "python: blocking operations",
+  language: "python",
+  shared: { blocking: true, inFlight: 1 },
+  contenders: OPERATIONS,
+};
+
+const ADAPTERS = { fastify: "node", koa: "node", hono: "node", starlette: "python", axum: "rust" };
+const adapters = Object.entries(ADAPTERS).map(([framework, language]) => ({
+  title: `${framework}, 100 connections`,
+  language,
+  shared: { framework, inFlight: 100 },
+  sliceMs: 1000,
+  rounds: 3,
+  contenders: { "no limiter": { peer: true, library: "none" }, "sliding-window": {} },
+}));
 
 /** The peers have these operations too, though rate-limit-redis has no charge or block. */
 const SHARED_OPERATIONS = ["peek", "charge", "block", "check, then refund", "check, then reset"].map((title) => {
@@ -120,7 +126,9 @@ const nodeOnly = [
   },
 ].map((it) => ({ ...it, language: "node", title: `node: ${it.title}` }));
 
-export const WIDE = [...["node", "python", "rust"].flatMap(perLanguage), ...nodeOnly, ...adapters].map((it) => ({
-  rounds: 5,
-  ...it,
-}));
+export const WIDE = [...["node", "python", "rust"].flatMap(perLanguage), blockingPython, ...nodeOnly, ...adapters].map(
+  (it) => ({
+    rounds: 5,
+    ...it,
+  }),
+);

@@ -43,9 +43,10 @@ everyClient("a Cluster stays exact through a slot migration and a dead shard", a
   const { nodes, ownerOf, slotOf, target } = await startCluster(t);
   const strategy = strategyFor(client);
   await assertExact(start, target);
-  const worker = await start(target, { strategy, name: "n" });
-  await worker.recovered();
 
+  // A node syncs its configuration to disk at each step, which a busy disk can drag out.
+  const patient = await start(target, { strategy, name: "n", ...PATIENT });
+  await patient.recovered();
   const [slot, from] = [await slotOf(MOVING[0]), await ownerOf(MOVING[0])];
   for (const id of MOVING) assert.equal(await slotOf(id), slot);
   const keys = () => from.call("CLUSTER", "GETKEYSINSLOT", slot, 100);
@@ -59,11 +60,13 @@ everyClient("a Cluster stays exact through a slot migration and a dead shard", a
     () => from.call("CLUSTER", "SETSLOT", slot, "NODE", toId),
   ]) {
     await step();
-    assert.deepEqual(await worker.load(MOVING, 15), redis(15 * MOVING.length));
+    assert.deepEqual(await patient.load(MOVING, 15), redis(15 * MOVING.length));
   }
-  assert.deepEqual(await worker.load(MOVING, 50), redis(25 * MOVING.length));
-  assert.deepEqual(await worker.events(), []);
+  assert.deepEqual(await patient.load(MOVING, 50), redis(25 * MOVING.length));
+  assert.deepEqual(await patient.events(), []);
 
+  const worker = await start(target, { strategy, name: "n" });
+  await worker.recovered();
   const owners = await Promise.all(people(60).map(ownerOf));
   const [lost, kept] = [true, false].map((isLost) => people(60).filter((_, n) => (owners[n] === nodes[1]) === isLost));
   assert.deepEqual(await worker.load(people(60), 40), redis(2400));

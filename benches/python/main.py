@@ -11,6 +11,7 @@ import limits
 import limits.aio
 import rediswall
 import uvloop
+from rediswall.asgi import RedisWallMiddleware
 
 spec = json.loads(sys.argv[1])
 tier = rediswall.Tier(spec["limit"], spec["windowMs"], max_delay_ms=400 * 86_400_000)
@@ -40,15 +41,19 @@ def ours(limiter):
     async def block(identifier):
         return await limiter.block(identifier, 60_000) is None
 
+    awaited = {"block": block, "reset": reset, "refund": refund}
+    blocking = {
+        "block": lambda identifier: limiter.block(identifier, 60_000) is None,
+        "reset": lambda identifier: limiter.check(identifier) and limiter.reset(identifier) is None,
+        "refund": lambda identifier: limiter.refund(limiter.check(identifier)) is None,
+    }
     operations = {
         "cost": lambda identifier: limiter.check(identifier, cost=next(costs)),
         "tier": lambda identifier: limiter.check(identifier, tier=tier),
         "peek": limiter.peek,
         "charge": limiter.charge,
         "wait": limiter.wait,
-        "block": block,
-        "reset": reset,
-        "refund": refund,
+        **(blocking if spec["blocking"] else awaited),
     }
     return operations.get(spec["op"], limiter.check), limiter
 
@@ -116,18 +121,15 @@ def four_headers(app):
     return middleware
 
 
-def serve():
+def fastapi_app(strict):
     import slowapi.util
-    import uvicorn
     from fastapi import Depends, FastAPI, Request, Response
-    from rediswall.asgi import RedisWallMiddleware
     from rediswall.fastapi import RateLimit, install
 
     async def index(request: Request, response: Response):
         return {"ok": True}
 
     app, dependencies = FastAPI(), []
-    strict = {**options, "on_error": lambda _: os._exit(1)}
     if spec["library"] == "slowapi":
         peer = slowapi.Limiter(
             slowapi.util.get_remote_address,
@@ -145,6 +147,26 @@ def serve():
     elif spec["library"] == "rediswall":
         app.add_middleware(RedisWallMiddleware, **strict)
     app.get("/", dependencies=dependencies)(index)
+    return app
+
+
+def starlette_app(strict):
+    from starlette.applications import Starlette
+    from starlette.responses import JSONResponse
+    from starlette.routing import Route
+
+    async def index(request):
+        return JSONResponse({"ok": True})
+
+    app = Starlette(routes=[Route("/", index)])
+    return RedisWallMiddleware(app, **strict) if spec["library"] == "rediswall" else app
+
+
+def serve():
+    import uvicorn
+
+    build = {"fastapi": fastapi_app, "starlette": starlette_app}[spec["framework"]]
+    app = build({**options, "on_error": lambda _: os._exit(1)})
     uvicorn.run(
         app, host="127.0.0.1", port=spec["port"], loop="uvloop", http="httptools", log_level="warning"
     )

@@ -116,6 +116,8 @@ export async function startCluster(t, ...config) {
       (slot) => Math.floor((slot * 3) / 16_384) === index,
     );
     await node.call("CLUSTER", "ADDSLOTS", ...slots);
+    // Nodes with equal epochs settle them later, and that can undo a migration.
+    await node.call("CLUSTER", "SET-CONFIG-EPOCH", index + 1);
     for (const other of nodes.slice(0, index)) await node.call("CLUSTER", "MEET", "127.0.0.1", other.port);
   }
   for (const node of nodes) {
