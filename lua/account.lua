@@ -109,7 +109,7 @@ end
 -- without Redis's clock there is none, and the note lasts as long as the usage.
 local function first_time(serial)
   if applied >= serial then return false end
-  applied, applied_until = serial, timed and deadline + 1 or max(last_expiry(), now + 1)
+  applied, applied_until = serial, max(applied_until, timed and deadline + 1 or max(last_expiry(), now + 1))
   return true
 end
 

@@ -83,6 +83,11 @@ impl Op {
         matches!(self.action, Action::Ask(Query::Peek))
     }
 
+    /// Whether it gives usage back, and so must not be applied twice.
+    pub(crate) fn is_undo(&self) -> bool {
+        matches!(self.action, Action::Refund(_) | Action::Reset { .. })
+    }
+
     /// Whether the two differ only in whom they are for, and if they are refunds, in their marks.
     #[inline]
     pub(crate) fn is_like(&self, other: &Self) -> bool {

@@ -16,10 +16,26 @@ pub(super) const BATCH_SIZE: usize = 128;
 pub(super) struct Waiting<W> {
     pub op: Op,
     pub waiter: W,
-    /// Lets Redis apply a refund or reset only once, however often it is sent.
+    pub ticket: Ticket,
+}
+
+/// What an operation keeps from one attempt to the next.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
+    /// Its place in the order of submission. Redis notes that of each key's latest refund or reset, and
+    /// skips any that is no later, so a resend does nothing.
     pub serial: u64,
-    /// How often Redis has handed it back undone.
+    /// On Redis's clock: the last moment at which it may run. If it may have run already, that is while
+    /// the note lasts.
+    pub deadline: u64,
+    /// How often it has been handed back.
     pub attempts: u8,
+}
+
+impl Ticket {
+    pub fn new(serial: u64) -> Self {
+        Self { serial, deadline: u64::MAX, attempts: 0 }
+    }
 }
 
 /// One operation, or several equal checks, on one key.
@@ -29,14 +45,13 @@ pub(super) struct Step<W> {
     pub key: u8,
     /// Empty for the engine's own steps.
     pub waiters: SmallVec<[W; 1]>,
-    pub serial: u64,
-    pub attempts: u8,
+    pub ticket: Ticket,
 }
 
 impl<W> Step<W> {
     pub fn own(id: Id, key: u8, action: Action, cost: u64) -> Self {
         let op = Op { id, tier: TierRef::Named(0), cost, action };
-        Self { op, key, waiters: SmallVec::new(), serial: 0, attempts: 0 }
+        Self { op, key, waiters: SmallVec::new(), ticket: Ticket::new(0) }
     }
 
     pub fn restore(id: Id, key: u8, debt: Debt) -> Self {
@@ -52,13 +67,9 @@ impl<W> Step<W> {
 
     /// The operations that went into this step, after one more attempt.
     pub fn scatter(self) -> impl Iterator<Item = Waiting<W>> {
-        let Self { op, waiters, serial, attempts, .. } = self;
-        waiters.into_iter().map(move |waiter| Waiting {
-            op: op.clone(),
-            waiter,
-            serial,
-            attempts: attempts + 1,
-        })
+        let Self { op, waiters, mut ticket, .. } = self;
+        ticket.attempts += 1;
+        waiters.into_iter().map(move |waiter| Waiting { op: op.clone(), waiter, ticket })
     }
 }
 
@@ -69,17 +80,17 @@ pub(super) struct Gathering {
     hasher: ahash::RandomState,
 }
 
-/// Takes a batch from the front of `queue`. Operations on one key keep their order, and follow the
+/// Takes `size` operations from the front of `queue`. Those on one key keep their order, and follow the
 /// write-back of any debt that `debt_of` finds for it.
 pub(super) fn gather<W>(
     queue: &mut VecDeque<Waiting<W>>,
+    size: usize,
     Gathering { latest, hasher }: &mut Gathering,
     mut debt_of: impl FnMut(&Id) -> Option<Debt>,
 ) -> Vec<Step<W>> {
-    let size = queue.len().min(BATCH_SIZE);
     let mut steps = Vec::<Step<W>>::with_capacity(size);
     latest.clear();
-    for Waiting { op, waiter, serial, attempts } in queue.drain(..size) {
+    for Waiting { op, waiter, ticket } in queue.drain(..size) {
         let hash = hasher.hash_one(&op.id);
         let key = match latest.find_mut(hash, |&index| steps[index].op.id == op.id) {
             Some(index) if op.repeats(&steps[*index].op) => {
@@ -94,7 +105,7 @@ pub(super) fn gather<W>(
                 key
             }
         };
-        steps.push(Step { op, key, waiters: smallvec![waiter], serial, attempts });
+        steps.push(Step { op, key, waiters: smallvec![waiter], ticket });
     }
     steps
 }

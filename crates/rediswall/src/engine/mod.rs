@@ -20,7 +20,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::batch::{BATCH_SIZE, Gathering, Waiting};
+use self::batch::{BATCH_SIZE, Gathering, Ticket, Waiting};
 use self::flood::FloodCache;
 use self::keyspace::Keyspace;
 pub use self::receive::Failure;
@@ -86,7 +86,7 @@ pub struct Engine<W> {
     round: u64,
     closed: bool,
     generation: u32,
-    /// Numbers calls, refunds and resets.
+    /// Numbers calls and operations.
     sequence: u64,
     sender: u64,
     rng: fastrand::Rng,
@@ -159,7 +159,7 @@ impl<W> Engine<W> {
         }
         self.sequence += 1;
         self.waiting += 1;
-        shard.queue.push_back(Waiting { op, waiter: waiter(), serial: self.sequence, attempts: 0 });
+        shard.queue.push_back(Waiting { op, waiter: waiter(), ticket: Ticket::new(self.sequence) });
         let queued = shard.queue.len();
         Submitted::Queued { batch_ready: queued == self.enough(), is_lone: queued == 1 }
     }

@@ -38,7 +38,7 @@ impl<W> Engine<W> {
             Ok(reply) => self.receive(index, flight, reply, now),
             Err(Failure::Stale) => {
                 shard.ready = false;
-                self.hand_back(index, flight, now);
+                self.hand_back(index, flight.in_doubt(), now);
             }
             Err(Failure::Error(error)) if flight.purpose == Purpose::Work && error.contains("NOSCRIPT") => {
                 shard.needs_source = true;
@@ -58,7 +58,7 @@ impl<W> Engine<W> {
         for index in 0..self.shards.len() {
             self.shards[index].ready = false;
             while let Some(flight) = self.shards[index].flights.pop_front() {
-                self.hand_back(index, flight, now);
+                self.hand_back(index, flight.in_doubt(), now);
             }
         }
     }
@@ -187,9 +187,13 @@ impl<W> Engine<W> {
         true
     }
 
-    /// Queues a call's operations again, since Redis is answering but has not run them.
-    fn hand_back(&mut self, index: usize, flight: Flight<W>, now: Now) {
-        if flight.steps.iter().any(|step| step.attempts >= MAX_ATTEMPTS) {
+    /// Queues a call's operations again, since another try may well work.
+    fn hand_back(&mut self, index: usize, mut flight: Flight<W>, now: Now) {
+        let time = self.shards[index].clock.read(now, 0);
+        for step in flight.steps.extract_if(.., |step| step.ticket.deadline < time) {
+            self.fail_step(step, self.silence(), now);
+        }
+        if flight.steps.iter().any(|step| step.ticket.attempts >= MAX_ATTEMPTS) {
             return self.time_out(index, flight, now);
         }
         for waiting in self.unpack(index, flight, now) {
@@ -208,8 +212,11 @@ impl<W> Engine<W> {
     }
 
     pub(super) fn time_out(&mut self, index: usize, flight: Flight<W>, now: Now) {
-        let message = format!("Redis did not answer within {} ms", self.shared.settings.timeout_ms);
-        self.fail(index, flight, Problem::new("TIMEOUT", message), now);
+        self.fail(index, flight, self.silence(), now);
+    }
+
+    fn silence(&self) -> Problem {
+        Problem::new("TIMEOUT", format!("Redis did not answer within {} ms", self.shared.settings.timeout_ms))
     }
 
     fn fail(&mut self, index: usize, flight: Flight<W>, problem: Problem, now: Now) {

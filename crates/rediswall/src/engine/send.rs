@@ -1,7 +1,11 @@
 //! What goes to Redis, and when.
 
+use std::cell::LazyCell;
+
+use ahash::AHashSet;
+
 use super::Engine;
-use super::batch::{self, BATCH_SIZE, Step};
+use super::batch::{self, BATCH_SIZE, Step, Waiting};
 use super::shard::{Flight, Purpose, Shard};
 use super::time::RedisClock;
 use super::topology::REFRESH_US;
@@ -61,7 +65,7 @@ impl<W> Engine<W> {
         }
     }
 
-    fn may_send(&self, index: usize) -> bool {
+    fn has_room(&self, index: usize) -> bool {
         let Shard { queue, flights, .. } = &self.shards[index];
         if queue.is_empty() || flights.len() >= MAX_CALLS {
             return false;
@@ -72,16 +76,28 @@ impl<W> Engine<W> {
         batches < if queue.len() < BATCH_SIZE { MAX_PARTIAL_BATCHES } else { MAX_BATCHES }
     }
 
+    /// How many operations may leave now, if any. Calls can overtake each other, by a redirect or a missing
+    /// script, and Redis would take an overtaken refund or reset for a resend. So only one call at a time
+    /// carries those for a key.
+    fn next_batch(&self, index: usize) -> Option<usize> {
+        let front = self.has_room(index).then(|| self.shards[index].queue.iter().take(BATCH_SIZE))?;
+        let undoing = LazyCell::new(|| {
+            let steps = self.shards.iter().flat_map(|shard| &shard.flights).flat_map(|flight| &flight.steps);
+            steps.filter(|step| step.op.is_undo()).map(|step| &step.op.id).collect::<AHashSet<_>>()
+        });
+        let size = front.take_while(|Waiting { op, .. }| !(op.is_undo() && undoing.contains(&op.id))).count();
+        (size > 0).then_some(size)
+    }
+
     fn send_work(&mut self, index: usize, now: Now) {
         let freshness = self.freshness(index);
-        while self.may_send(index) {
+        while let Some(size) = self.next_batch(index) {
             self.company = self.waiting;
             let shard = &mut self.shards[index];
             let (restoring, time) = (shard.sweep.is_running(), shard.clock.read(now, 0));
             let debt_of =
                 |id: &_| restoring.then(|| self.shared.ledger.take_debt(id, freshness, time)).flatten();
-            let steps = batch::gather(&mut shard.queue, &mut self.gathering, debt_of);
-            shard.returned = shard.returned.saturating_sub(BATCH_SIZE);
+            let steps = batch::gather(&mut shard.queue, size, &mut self.gathering, debt_of);
             self.dispatch(index, steps, now);
             if self.cluster && now.steady_us > self.topology.checked_us + REFRESH_US {
                 self.probe(index, now);
@@ -144,18 +160,16 @@ impl<W> Engine<W> {
         // Time spent in the queue behind unanswered calls comes off this one's.
         let silent_since_us = shard.held_since_us.filter(|_| is_work).unwrap_or(self.awake.elapsed_us);
         let waited_us = self.awake.elapsed_us - silent_since_us;
+        // Redis's clock is read in whole milliseconds, so the last one is left out.
+        let allowed_us = self.awake.patience_us.max(2000).saturating_sub(1000 + waited_us);
+        let deadline = if is_work { shard.clock.read(now, allowed_us) } else { 1 << 47 };
         let header = Header {
             asks_time: is_probe || !matches!(shard.clock, RedisClock::Refused),
             asks_slots: is_probe && self.cluster,
             seed: self.rng.u32(..1 << 31),
             sender: self.sender,
             callers_time: now.unix_ms,
-            // Redis's clock is read in whole milliseconds, so the last one is left out.
-            deadline: if is_work {
-                shard.clock.read(now, self.awake.patience_us.max(2000).saturating_sub(1000 + waited_us))
-            } else {
-                1 << 47
-            },
+            deadline: steps.iter().map(|step| step.ticket.deadline).fold(deadline, u64::min),
         };
         self.sequence += 1;
         let id = (self.sequence % (1 << 37)) << 16 | index as u64;
@@ -163,7 +177,7 @@ impl<W> Engine<W> {
         self.calls.push_back(Call {
             id,
             needs_source: match purpose {
-                Purpose::Work => shard.needs_source || steps.iter().any(|step| step.attempts > 0),
+                Purpose::Work => shard.needs_source || steps.iter().any(|step| step.ticket.attempts > 0),
                 Purpose::Visit { .. } => false,
                 Purpose::Probe | Purpose::Witnesses { .. } => true,
             },
@@ -180,6 +194,7 @@ impl<W> Engine<W> {
             round: self.round,
             era: shard.breaker.era,
             sent_us: now.steady_us,
+            deadline: header.deadline,
             silent_since_us,
         });
     }

@@ -34,6 +34,8 @@ pub(super) struct Flight<W> {
     /// The breaker's era when it left.
     pub era: u64,
     pub sent_us: u64,
+    /// On Redis's clock.
+    pub deadline: u64,
     /// On the awake clock: when its operations began to wait, or when the call ahead of it was answered.
     pub silent_since_us: u64,
 }
@@ -47,9 +49,8 @@ pub(super) struct Sweep {
 }
 
 pub(super) struct Shard<W> {
+    /// In the order of submission.
     pub queue: VecDeque<Waiting<W>>,
-    /// How many at the front of the queue have been handed back by Redis.
-    pub returned: usize,
     /// On the awake clock: since when the queue has been held back without a word from Redis.
     pub held_since_us: Option<u64>,
     pub flights: VecDeque<Flight<W>>,
@@ -78,6 +79,14 @@ impl<W> Flight<W> {
         self.steps.iter().map(|step| step.waiters.len()).sum()
     }
 
+    /// It may have run, though no reply says so.
+    pub fn in_doubt(mut self) -> Self {
+        for step in self.steps.iter_mut().filter(|step| step.op.is_undo()) {
+            step.ticket.deadline = self.deadline;
+        }
+        self
+    }
+
     pub fn is_write_back(&self) -> bool {
         self.purpose == Purpose::Work && self.steps.iter().all(|step| step.waiters.is_empty())
     }
@@ -97,7 +106,6 @@ impl<W> Shard<W> {
     pub fn new(tags: Vec<Id>) -> Self {
         Self {
             queue: VecDeque::new(),
-            returned: 0,
             held_since_us: None,
             flights: VecDeque::new(),
             breaker: Breaker::default(),
@@ -152,13 +160,13 @@ impl<W> Shard<W> {
     }
 
     pub fn take_queue(&mut self) -> VecDeque<Waiting<W>> {
-        (self.returned, self.held_since_us) = (0, None);
+        self.held_since_us = None;
         std::mem::take(&mut self.queue)
     }
 
-    /// Queues an operation again, ahead of those that have not been sent yet.
+    /// Queues an operation again, in the place that it had.
     pub fn requeue(&mut self, waiting: Waiting<W>) {
-        self.queue.insert(self.returned, waiting);
-        self.returned += 1;
+        let place = self.queue.partition_point(|other| other.ticket.serial <= waiting.ticket.serial);
+        self.queue.insert(place, waiting);
     }
 }

@@ -73,7 +73,8 @@ impl<W> Engine<W> {
                 self.shards[shard].tags.push(tag);
             }
         }
-        let queued: Vec<_> = self.shards.iter_mut().flat_map(Shard::take_queue).collect();
+        let mut queued: Vec<_> = self.shards.iter_mut().flat_map(Shard::take_queue).collect();
+        queued.sort_by_key(|waiting| waiting.ticket.serial);
         for waiting in queued {
             self.requeue(waiting);
         }

@@ -4,6 +4,7 @@ mod breaker;
 mod model;
 mod naive;
 mod outage;
+mod resends;
 mod rig;
 mod storage;
 mod store;

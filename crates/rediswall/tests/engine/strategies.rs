@@ -147,30 +147,6 @@ fn a_refund_after_a_reset_creates_no_quota() {
 }
 
 #[test]
-fn a_resent_refund_or_reset_applies_once() {
-    let server = Server::start();
-    for strategy in STRATEGIES {
-        let mut rig = Rig::new(Some(&server), options(strategy, per_minute(10)));
-        rig.admitted("a", 3);
-        let spent = rig.ask(Query::Check, "a", 3);
-        let undo = [
-            rig.shared.refund(&spent).unwrap().unwrap(),
-            rig.shared.reset(crate::rig::id("a"), None::<&crate::rig::Json>).unwrap(),
-        ];
-        for (op, left) in undo.into_iter().zip([4, 7]) {
-            rig.submit(op);
-            rig.engine.flush(rig.now);
-            let call = rig.engine.calls.pop_front().unwrap();
-            let reply = rig.execute(&call).unwrap();
-            rig.engine.reply(call.id, Ok(&reply), rig.now);
-            rig.admitted("a", 3);
-            rig.execute(&call).unwrap();
-            assert_eq!(rig.remaining("a"), left, "{strategy}");
-        }
-    }
-}
-
-#[test]
 fn a_flood_is_denied_locally_but_only_briefly_and_only_for_the_same_check() {
     let server = Server::start();
     let mut rig = Rig::new(Some(&server), options("sliding-window", per_minute(1)));
