@@ -104,10 +104,17 @@ async def direct():
         )
 
 
+HEADERS = {
+    "x-ratelimit-limit": "1000000000",
+    "x-ratelimit-remaining": "999999999",
+    "x-ratelimit-reset": "1800000000",
+    "x-ratelimit-policy": "1000000000;w=3600",
+}
+
+
 def four_headers(app):
     """The least that any middleware must do which waits for an answer and reports it."""
-    values = {"limit": 10**9, "remaining": 10**9 - 1, "reset": 1_800_000_000, "policy": "1000000000;w=3600"}
-    headers = [(f"x-ratelimit-{name}".encode(), str(value).encode()) for name, value in values.items()]
+    headers = [(name.encode(), value.encode()) for name, value in HEADERS.items()]
 
     async def middleware(scope, receive, send):
         def send_with_headers(message):
@@ -129,6 +136,10 @@ def fastapi_app(strict):
     async def index(request: Request, response: Response):
         return {"ok": True}
 
+    async def set_headers(response: Response):
+        await asyncio.sleep(0)
+        response.headers.update(HEADERS)
+
     app, dependencies = FastAPI(), []
     if spec["library"] == "slowapi":
         peer = slowapi.Limiter(
@@ -139,6 +150,8 @@ def fastapi_app(strict):
         )
         app.state.limiter = peer
         index = peer.limit(f"{spec['limit']}/hour")(index)
+    elif spec["library"] == "headers" and spec["op"] == "dependency":
+        dependencies = [Depends(set_headers)]
     elif spec["library"] == "headers":
         app.add_middleware(four_headers)
     elif spec["op"] == "dependency":

@@ -19,6 +19,9 @@ export const enum Row {
 
 const { headerNames, sources } = constants;
 
+/** A whole number, which V8 can then keep unboxed if it is small, as most are. */
+const small = (value: number): number => (value < 0x40000000 ? value | 0 : value);
+
 export class Rows {
   readonly #core: Core;
   readonly #numbers: Float64Array;
@@ -50,10 +53,8 @@ export class Rows {
     return isNext;
   }
 
-  /** A number that V8 can keep unboxed when it is small, as most are. */
   whole(): number {
-    const value = this.#numbers[this.#at++]!;
-    return value < 0x40000000 ? value | 0 : value;
+    return small(this.#numbers[this.#at++]!);
   }
 
   text(): string {
@@ -76,26 +77,26 @@ export class Rows {
     return row === Row.Decision ? this.#decision(stub) : row === Row.Reply ? this.#admission(stub) : undefined;
   }
 
+  // By offset, since V8 would not inline this many calls.
   #decision(stub: Stub): Result {
+    const numbers = this.#numbers;
+    const at = this.#at;
+    const tier = small(numbers[at + 8]!);
+    this.#at = at + 9;
     const result = new Result(
-      this.number() === 1,
-      this.whole(),
-      this.whole(),
-      this.number(),
-      this.whole() || undefined,
-      this.whole() || undefined,
-      this.whole(),
-      sources[this.whole()]!,
-      this.#tier(),
+      numbers[at] === 1,
+      small(numbers[at + 1]!),
+      small(numbers[at + 2]!),
+      numbers[at + 3]!,
+      small(numbers[at + 4]!) || undefined,
+      small(numbers[at + 5]!) || undefined,
+      small(numbers[at + 6]!),
+      sources[small(numbers[at + 7]!)]!,
+      tier === 0 ? this.text() : this.#tiers[tier - 1]!,
       stub,
     );
     stub.receipt = this.#list();
     return result;
-  }
-
-  #tier(): string {
-    const position = this.whole();
-    return position === 0 ? this.text() : this.#tiers[position - 1]!;
   }
 
   error(): RedisWallError {
