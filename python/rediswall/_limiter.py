@@ -54,9 +54,10 @@ class Limiter(_Base, BlockingQueries):
             result = self.check(identifier, tier=tier, cost=cost)
             pause = result._pause()
             try:
-                if pause and time.monotonic() + pause > deadline:
-                    raise TimeoutError(f"the wait would pass its timeout of {timeout} s")
-                time.sleep(pause)
+                if pause:  # even a sleep of 0 takes as long as a check
+                    if time.monotonic() + pause > deadline:
+                        raise TimeoutError(f"the wait would pass its timeout of {timeout} s")
+                    time.sleep(pause)
             except BaseException:
                 with contextlib.suppress(RedisWallError):
                     self.refund(result)
