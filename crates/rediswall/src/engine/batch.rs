@@ -16,12 +16,12 @@ pub(super) const BATCH_SIZE: usize = 128;
 pub(super) struct Waiting<W> {
     pub op: Op,
     pub waiter: W,
-    pub ticket: Ticket,
+    pub stamp: Stamp,
 }
 
 /// What an operation keeps from one attempt to the next.
 #[derive(Clone, Copy)]
-pub(super) struct Ticket {
+pub(super) struct Stamp {
     /// Its place in the order of submission. Redis notes that of each key's latest refund or reset, and
     /// skips any that is no later, so a resend does nothing.
     pub serial: u64,
@@ -32,7 +32,7 @@ pub(super) struct Ticket {
     pub attempts: u8,
 }
 
-impl Ticket {
+impl Stamp {
     pub fn new(serial: u64) -> Self {
         Self { serial, deadline: u64::MAX, attempts: 0 }
     }
@@ -45,13 +45,13 @@ pub(super) struct Step<W> {
     pub key: u8,
     /// Empty for the engine's own steps.
     pub waiters: SmallVec<[W; 1]>,
-    pub ticket: Ticket,
+    pub stamp: Stamp,
 }
 
 impl<W> Step<W> {
     pub fn own(id: Id, key: u8, action: Action, cost: u64) -> Self {
         let op = Op { id, tier: TierRef::Named(0), cost, action };
-        Self { op, key, waiters: SmallVec::new(), ticket: Ticket::new(0) }
+        Self { op, key, waiters: SmallVec::new(), stamp: Stamp::new(0) }
     }
 
     pub fn restore(id: Id, key: u8, debt: Debt) -> Self {
@@ -67,9 +67,9 @@ impl<W> Step<W> {
 
     /// The operations that went into this step, after one more attempt.
     pub fn scatter(self) -> impl Iterator<Item = Waiting<W>> {
-        let Self { op, waiters, mut ticket, .. } = self;
-        ticket.attempts += 1;
-        waiters.into_iter().map(move |waiter| Waiting { op: op.clone(), waiter, ticket })
+        let Self { op, waiters, mut stamp, .. } = self;
+        stamp.attempts += 1;
+        waiters.into_iter().map(move |waiter| Waiting { op: op.clone(), waiter, stamp })
     }
 }
 
@@ -90,7 +90,7 @@ pub(super) fn gather<W>(
 ) -> Vec<Step<W>> {
     let mut steps = Vec::<Step<W>>::with_capacity(size);
     latest.clear();
-    for Waiting { op, waiter, ticket } in queue.drain(..size) {
+    for Waiting { op, waiter, stamp } in queue.drain(..size) {
         let hash = hasher.hash_one(&op.id);
         let key = match latest.find_mut(hash, |&index| steps[index].op.id == op.id) {
             Some(index) if op.repeats(&steps[*index].op) => {
@@ -105,7 +105,7 @@ pub(super) fn gather<W>(
                 key
             }
         };
-        steps.push(Step { op, key, waiters: smallvec![waiter], ticket });
+        steps.push(Step { op, key, waiters: smallvec![waiter], stamp });
     }
     steps
 }

@@ -20,7 +20,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::batch::{BATCH_SIZE, Gathering, Ticket, Waiting};
+use self::batch::{BATCH_SIZE, Gathering, Stamp, Waiting};
 use self::flood::FloodCache;
 use self::keyspace::Keyspace;
 pub use self::receive::Failure;
@@ -159,7 +159,7 @@ impl<W> Engine<W> {
         }
         self.sequence += 1;
         self.waiting += 1;
-        shard.queue.push_back(Waiting { op, waiter: waiter(), ticket: Ticket::new(self.sequence) });
+        shard.queue.push_back(Waiting { op, waiter: waiter(), stamp: Stamp::new(self.sequence) });
         let queued = shard.queue.len();
         Submitted::Queued { batch_ready: queued == self.enough(), is_lone: queued == 1 }
     }

@@ -190,10 +190,10 @@ impl<W> Engine<W> {
     /// Queues a call's operations again, since another try may well work.
     fn hand_back(&mut self, index: usize, mut flight: Flight<W>, now: Now) {
         let time = self.shards[index].clock.read(now, 0);
-        for step in flight.steps.extract_if(.., |step| step.ticket.deadline < time) {
+        for step in flight.steps.extract_if(.., |step| step.stamp.deadline < time) {
             self.fail_step(step, self.silence(), now);
         }
-        if flight.steps.iter().any(|step| step.ticket.attempts >= MAX_ATTEMPTS) {
+        if flight.steps.iter().any(|step| step.stamp.attempts >= MAX_ATTEMPTS) {
             return self.time_out(index, flight, now);
         }
         for waiting in self.unpack(index, flight, now) {

@@ -169,7 +169,7 @@ impl<W> Engine<W> {
             seed: self.rng.u32(..1 << 31),
             sender: self.sender,
             callers_time: now.unix_ms,
-            deadline: steps.iter().map(|step| step.ticket.deadline).fold(deadline, u64::min),
+            deadline: steps.iter().map(|step| step.stamp.deadline).fold(deadline, u64::min),
         };
         self.sequence += 1;
         let id = (self.sequence % (1 << 37)) << 16 | index as u64;
@@ -177,7 +177,7 @@ impl<W> Engine<W> {
         self.calls.push_back(Call {
             id,
             needs_source: match purpose {
-                Purpose::Work => shard.needs_source || steps.iter().any(|step| step.ticket.attempts > 0),
+                Purpose::Work => shard.needs_source || steps.iter().any(|step| step.stamp.attempts > 0),
                 Purpose::Visit { .. } => false,
                 Purpose::Probe | Purpose::Witnesses { .. } => true,
             },

@@ -82,7 +82,7 @@ impl<W> Flight<W> {
     /// It may have run, though no reply says so.
     pub fn in_doubt(mut self) -> Self {
         for step in self.steps.iter_mut().filter(|step| step.op.is_undo()) {
-            step.ticket.deadline = self.deadline;
+            step.stamp.deadline = self.deadline;
         }
         self
     }
@@ -166,7 +166,7 @@ impl<W> Shard<W> {
 
     /// Queues an operation again, in the place that it had.
     pub fn requeue(&mut self, waiting: Waiting<W>) {
-        let place = self.queue.partition_point(|other| other.ticket.serial <= waiting.ticket.serial);
+        let place = self.queue.partition_point(|other| other.stamp.serial <= waiting.stamp.serial);
         self.queue.insert(place, waiting);
     }
 }

@@ -74,7 +74,7 @@ impl<W> Engine<W> {
             }
         }
         let mut queued: Vec<_> = self.shards.iter_mut().flat_map(Shard::take_queue).collect();
-        queued.sort_by_key(|waiting| waiting.ticket.serial);
+        queued.sort_by_key(|waiting| waiting.stamp.serial);
         for waiting in queued {
             self.requeue(waiting);
         }

@@ -91,7 +91,7 @@ pub(super) fn argument<W>(header: &Header, steps: &[Step<W>], shared: &Shared) -
         out.extend([kind(op, policy), *key, key + (run.len() - 1) as u8, (run[0].count() - 1) as u8]);
         put_numbers(&mut out, [rules[0] as u64, rules[1] as u64, op.cost]);
         if !op.is_query() {
-            let details: Vec<_> = run.iter().flat_map(|step| details(&step.op, step.ticket.serial)).collect();
+            let details: Vec<_> = run.iter().flat_map(|step| details(&step.op, step.stamp.serial)).collect();
             put_numbers(&mut out, [(details.len() / run.len() * NUMBER_SIZE) as u64]);
             put_numbers(&mut out, details);
         }
