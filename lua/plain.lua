@@ -14,15 +14,15 @@ local values = fetch()
 local replies, replied = revisits and {} or values, 0
 local left, is_left -- work for general.lua, as (reply, step, slot) triples, and its keys
 
--- The commonest case: the key holds just the one counter, it is live, and all of `units` fit.
+-- The commonest case: the key holds just the one counter, and all of `units` fit.
 -- Otherwise this does nothing, and has no reply.
 local function admit(slot, value, units)
   local reply
   local lasted, ends = load(value, 1)
-  if ends - 1 == #value and tag == COUNTER and window == span and lasted > now then
+  if ends - 1 == #value and tag == COUNTER and window == span then
     advance()
     local spare = room(cost)
-    if spare >= units then
+    if spare >= units and lasted > now then
       reply = value
       if HAS_VIEW then
         reply = view(0)
@@ -36,6 +36,14 @@ local function admit(slot, value, units)
         store(sub(value, 1, UNCHANGED) .. state, value, period_start + period, true)
       end
       if revisits then values[slot] = sub(value, 1, UNCHANGED) .. state end
+    elseif spare >= units then
+      -- It has expired and starts again, as a leaky bucket's does whenever its queue has emptied.
+      epoch, reply = seed + replied, HAS_VIEW and '' or value
+      spend(units, nil)
+      local record, expires = save(false)
+      local period_start = expires - expires % period
+      store(record, value, period_start + period, lasted < period_start)
+      values[slot] = record
     end
   end
   return reply
