@@ -6,14 +6,14 @@ use rediswall::Source;
 use rediswall::bindings::{Failure, Query};
 use serde_json::json;
 
-use crate::rig::{Json, Link, Rig, STRATEGIES, id, options};
+use crate::rig::{Json, Link, Rig, STRATEGIES, id, options, per_minute};
 use crate::support::Server;
 
 #[test]
 fn a_resent_refund_or_reset_applies_once() {
     let server = Server::start();
     for strategy in STRATEGIES {
-        let mut rig = Rig::new(Some(&server), options(strategy, json!({ "limit": 10, "windowMs": 60_000 })));
+        let mut rig = Rig::new(Some(&server), options(strategy, per_minute(10)));
         rig.admitted("a", 3);
         let spent = rig.ask(Query::Check, "a", 3);
         let undo =
@@ -35,8 +35,7 @@ fn a_resent_refund_or_reset_applies_once() {
 fn an_overtaken_refund_or_reset_still_applies() {
     let server = Server::start();
     for (who, left) in [("refunded", 97), ("reset", 100)] {
-        let mut rig =
-            Rig::new(Some(&server), options("fixed-window", json!({ "limit": 100, "windowMs": 60_000 })));
+        let mut rig = Rig::new(Some(&server), options("fixed-window", per_minute(100)));
         let [first, second, _] = [50, 1, 3].map(|cost| rig.ask(Query::Check, who, cost));
         let undo = match who {
             "reset" => rig.shared.reset(id(who), None::<&Json>).unwrap(),
@@ -60,8 +59,7 @@ fn every_refund_counts_once_while_calls_are_shuffled_refused_and_repeated() {
     let server = Server::start();
     for seed in 0..20 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut rig =
-            Rig::new(Some(&server), options("fixed-window", json!({ "limit": 2000, "windowMs": 60_000 })));
+        let mut rig = Rig::new(Some(&server), options("fixed-window", per_minute(2000)));
         let people = [0, 1, 2].map(|n| format!("{seed}-{n}"));
         for who in &people {
             assert!(rig.ask(Query::Check, who, 500).allowed());

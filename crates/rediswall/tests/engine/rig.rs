@@ -67,6 +67,10 @@ pub fn options(strategy: &str, tier: Value) -> Value {
     json!({ "strategy": strategy, "tiers": { "t": tier }, "defaultTier": "t", "name": "n" })
 }
 
+pub fn per_minute(limit: u64) -> Value {
+    json!({ "limit": limit, "windowMs": 60_000 })
+}
+
 pub fn id(text: &str) -> Id {
     Shared::id(&Shape::Text(text.as_bytes().into())).unwrap()
 }

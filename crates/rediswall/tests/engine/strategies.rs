@@ -6,7 +6,7 @@ use rediswall::Source;
 use rediswall::bindings::Query;
 use serde_json::{Value, json};
 
-use crate::rig::{Rig, START, STRATEGIES, options};
+use crate::rig::{Rig, START, STRATEGIES, options, per_minute};
 use crate::support::Server;
 
 fn everywhere(strategy: &str, tier: Value, test: impl Fn(&mut Rig)) {
@@ -14,10 +14,6 @@ fn everywhere(strategy: &str, tier: Value, test: impl Fn(&mut Rig)) {
     for place in [Some(&server), None] {
         test(&mut Rig::new(place, options(strategy, tier.clone())));
     }
-}
-
-fn per_minute(limit: u64) -> Value {
-    json!({ "limit": limit, "windowMs": 60_000 })
 }
 
 #[test]
